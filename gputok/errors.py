@@ -1,0 +1,62 @@
+"""Every error that gputok raises. Each is also the built-in that a caller would catch."""
+
+import operator
+from typing import SupportsIndex
+
+
+class GputokError(Exception):
+    """The base of all of gputok's errors."""
+
+
+class InvalidValueError(GputokError, ValueError):
+    """An argument, a row or an id has a value that cannot be used."""
+
+
+class InvalidTypeError(GputokError, TypeError):
+    """An argument or a row has the wrong type, or a keyword does not exist."""
+
+
+class RowIndexError(GputokError, IndexError):
+    """There is no such row."""
+
+
+class NotFoundError(GputokError, FileNotFoundError):
+    """A file, a folder or a hub repository is missing or out of reach."""
+
+
+class FormatError(GputokError, ValueError):
+    """A file is corrupt, or is not what it was taken for."""
+
+
+class UnsupportedError(GputokError, ValueError):
+    """A component or a pattern cannot be reproduced exactly, or is beyond a stated limit."""
+
+
+class IncompleteSequenceError(GputokError, ValueError):
+    """Strict decoding met ids that stop inside a character."""
+
+
+class DeviceError(GputokError, RuntimeError):
+    """A device is missing, or cannot be used from this process."""
+
+
+class StorageError(GputokError, OSError):
+    """A file could not be read or written."""
+
+
+class MissingExtraError(GputokError, ImportError):
+    """A feature needs an optional dependency that is not installed."""
+
+
+def check_choice(name: str, value: object, *choices: object) -> None:
+    if value not in choices:
+        raise InvalidValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_count(name: str, value: object, least: int = 0) -> int:
+    """`value` as an int, if it is a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
+        raise InvalidTypeError(f"{name} must be a whole number, not {value!r}.")
+    if not least <= operator.index(value) < 1 << 62:
+        raise InvalidValueError(f"{name} must be at least {least} and below 2**62, not {value}.")
+    return operator.index(value)

@@ -1,0 +1,1 @@
+"""Compiles kernels, caches them, and launches them on the CPU or on CUDA."""

@@ -1,0 +1,100 @@
+"""What a kernel is written with: pointer types, the `device` decorator and the intrinsics.
+
+A kernel is plain Python over ints, floats, pointers and NamedTuples of them. Outside a kernel a
+pointer is a contiguous tensor. Inside, `pointer[i]` is always an int64 or a float64, whatever is
+stored, so no value is ever unsigned. Kernels cannot allocate or raise.
+
+Nothing here imports Numba: a process that finds its kernels in the cache never loads it.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+U8: TypeAlias = Any
+I16: TypeAlias = Any
+I32: TypeAlias = Any
+I64: TypeAlias = Any
+F64: TypeAlias = Any
+Ints: TypeAlias = Any  # Any integer type: the kernel is compiled once for each.
+
+BLOCK = 64  # Bytes that one `block_...` intrinsic tests.
+LOCAL_INTS = 64
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+DEVICE_FUNCTIONS: list[Callable[..., Any]] = []
+
+
+def device(function: Function) -> Function:
+    """Makes a function, or a NamedTuple's method, callable from kernels."""
+    DEVICE_FUNCTIONS.append(function)
+    return function
+
+
+def load_word(pointer: Ints, index: int) -> int:
+    """The eight bytes that start at `pointer[index]`, little-endian."""
+
+
+def store_word(pointer: Ints, index: int, word: int) -> None:
+    """Writes eight bytes, starting at `pointer[index]`."""
+
+
+def block_has(pointer: U8, index: int, bits: int) -> int:
+    """Bit k says whether `pointer[index + k] & bits`. `index` is a multiple of BLOCK."""
+
+
+def block_between(pointer: U8, index: int, low: int, high: int) -> int:
+    """Bit k says whether `low <= pointer[index + k] <= high`. `index` is a multiple of BLOCK."""
+
+
+def least_of_16(pointer: I32, index: int) -> int:
+    """The least of `pointer[index : index + 16]`."""
+
+
+def lowest_bit(mask: int) -> int:
+    """The position of the lowest set bit, or 64."""
+
+
+def highest_bit(mask: int) -> int:
+    """The position of the highest set bit, or -1."""
+
+
+def count_bits(mask: int) -> int:
+    """The number of set bits."""
+
+
+def without_lowest_bit(mask: int) -> int:
+    """`mask & (mask - 1)`, defined for the top bit too."""
+
+
+def shift_right(word: int, bits: int) -> int:
+    """`word >> bits`, filling with zeros."""
+
+
+def wrapping_mul(left: int, right: int) -> int:
+    """The low 64 bits of the product."""
+
+
+def round_to_float32(value: float) -> float:
+    """The nearest value that a float32 can hold."""
+
+
+def prefetch(pointer: Ints, index: int) -> None:
+    """Starts fetching `pointer[index]` into the cache. Does nothing on CUDA."""
+
+
+def atomic_add(pointer: I64, index: int, amount: int) -> int:
+    """Adds to `pointer[index]` and returns what it held before."""
+
+
+def local_ints() -> I32:
+    """Room for LOCAL_INTS values, until the calling function returns. Never checked."""
+
+
+def host_memory(address: int, width: int) -> Ints:
+    """A pointer to integers of `width` bytes (a constant) that no tensor owns. Never checked."""
+
+
+@device
+def low_bits(count: int) -> int:
+    """A mask of the lowest `count` bits: none below 1, all above 63."""
+    return -1 if count > 63 else ~(-1 << max(count, 0))
