@@ -1,0 +1,1 @@
+"""Regular expressions to automata, with the results of a backtracking matcher."""

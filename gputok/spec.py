@@ -1,0 +1,220 @@
+"""A tokenizer as plain, frozen data: what every file format is read into.
+
+Nothing after this point knows a file format or a model family's name.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+WORD_MARK = "▁"
+
+# "onig" is what tokenizers runs and "tiktoken" what tiktoken runs. "builtin" is "onig" with
+# access to all of our frozen classes, and "literal" is no regex at all.
+Dialect: TypeAlias = Literal["onig", "tiktoken", "builtin", "literal"]
+Behavior: TypeAlias = Literal[
+    "removed", "isolated", "merged_with_previous", "merged_with_next", "contiguous"
+]
+
+
+class Pattern(NamedTuple):
+    source: str
+    dialect: Dialect = "onig"
+
+
+# Steps, for normalising and pre-tokenizing alike. Each acts on every piece apart.
+
+
+@dataclass(frozen=True)
+class MapChars:
+    table: str  # A name that `unicode.tables.char_map` knows.
+
+
+@dataclass(frozen=True)
+class UnicodeForm:
+    compatible: bool
+    composed: bool
+
+
+@dataclass(frozen=True)
+class Replace:
+    pattern: Pattern
+    content: str
+
+
+@dataclass(frozen=True)
+class Prepend:
+    text: str
+    unless_present: bool = False
+    first_only: bool = False  # Only to the piece that starts the original text.
+
+
+@dataclass(frozen=True)
+class ByteChars:
+    """Spells each byte as one printable character, as GPT-2 does."""
+
+
+@dataclass(frozen=True, repr=False)
+class GraphemeCharsmap:
+    """A SentencePiece charsmap as tokenizers applies it."""
+
+    data: bytes
+
+    def __repr__(self) -> str:
+        return f"GraphemeCharsmap({len(self.data)} bytes)"
+
+
+@dataclass(frozen=True, repr=False)
+class LongestCharsmap:
+    """A charsmap as sentencepiece applies it, with the space that it adds to every text."""
+
+    data: bytes
+    protected: tuple[str, ...]
+    dummy_space: Literal["before", "after"] | None
+    trims: bool  # A text of nothing but spaces gets no dummy space.
+
+    def __repr__(self) -> str:
+        return f"LongestCharsmap({len(self.data)} bytes, dummy_space={self.dummy_space})"
+
+
+@dataclass(frozen=True)
+class CollapseSpaces:
+    """sentencepiece's `remove_extra_whitespaces`. It follows a LongestCharsmap."""
+
+    space: str  # What the spaces that remain become.
+    dummy_space: Literal["before", "after"] | None
+
+
+@dataclass(frozen=True)
+class Split:
+    pattern: Pattern
+    behavior: Behavior = "isolated"
+    invert: bool = False
+
+
+Step: TypeAlias = (
+    MapChars
+    | UnicodeForm
+    | Replace
+    | Prepend
+    | ByteChars
+    | GraphemeCharsmap
+    | LongestCharsmap
+    | CollapseSpaces
+    | Split
+)
+
+
+# Models. `vocab` holds the tokens that the model can match.
+
+
+@dataclass(frozen=True, eq=False)
+class BpeModel:
+    vocab: Mapping[str, int]
+    merges: Sequence[tuple[int, int, int, int]]  # Left, right, rank, merged. The lowest rank wins.
+    unk_token: str | None = None
+    fuse_unk: bool = False
+    byte_ids: Sequence[int] | None = None  # For byte fallback; -1 where a byte has no token.
+    continuing_subword_prefix: str | None = None
+    end_of_word_suffix: str | None = None
+    ignore_merges: bool = False
+    dropout: float | None = None
+    # Set for sentencepiece, which settles unknown characters after merging rather than before.
+    late_unk_id: int | None = None
+    hidden_from: int | None = None  # Ids from here up are characters that exist only to be merged.
+    unused: Sequence[tuple[int, int, int, int]] = ()  # Id, left, right, bytes in left: split back.
+
+
+@dataclass(frozen=True, eq=False)
+class WordPieceModel:
+    vocab: Mapping[str, int]
+    unk_token: str
+    continuing_subword_prefix: str
+    max_input_chars_per_word: int
+
+
+@dataclass(frozen=True, eq=False)
+class WordLevelModel:
+    vocab: Mapping[str, int]
+    unk_token: str
+    unk_id: int | None
+    byte_ids: Sequence[int] | None = None
+    splits_at_word_marks: bool = False  # sentencepiece's word model, which also fuses unknowns.
+
+
+@dataclass(frozen=True, eq=False)
+class UnigramModel:
+    vocab: Mapping[str, int]
+    scores: Sequence[float]  # By id.
+    min_score: float
+    unk_id: int | None
+    byte_ids: Sequence[int] | None = None
+    running_float32: bool = False  # sentencepiece's arithmetic, rather than float64.
+
+
+Model: TypeAlias = BpeModel | WordPieceModel | WordLevelModel | UnigramModel
+
+
+@dataclass(frozen=True)
+class AddedToken:
+    id: int
+    content: str
+    special: bool = False
+    normalized: bool = False
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    verbatim: bool = False  # Matched in normalised text, but not itself normalised.
+
+
+FIRST_TEXT, SECOND_TEXT = -1, -2
+
+
+class Slot(NamedTuple):
+    """One place in a template."""
+
+    id: int  # A token's id, FIRST_TEXT or SECOND_TEXT.
+    type_id: int = 0
+
+
+@dataclass(frozen=True)
+class Templates:
+    single: tuple[Slot, ...] = (Slot(FIRST_TEXT),)
+    pair: tuple[Slot, ...] = (Slot(FIRST_TEXT), Slot(SECOND_TEXT, 1))
+    # One entry for each time that offsets lose their spaces: does the first token keep one?
+    trims: tuple[bool, ...] = ()
+
+
+class DecoderStep(NamedTuple):
+    name: str  # A function in `decoders.steps`.
+    arguments: tuple[object, ...] = ()
+
+
+@dataclass(frozen=True)
+class PieceDecoder:
+    """sentencepiece's decoding."""
+
+    control: frozenset[int]
+    byte_ids: Sequence[int]
+    unk_id: int
+    unk_surface: str
+    strips: Literal["nothing", "one space", "all spaces"]
+    denormalizer: tuple[Step, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    tokens: Mapping[int, str]  # Every id that can be decoded, added tokens aside.
+    model: Model
+    normalizers: tuple[Step, ...] = ()
+    pre_tokenizers: tuple[Step, ...] = ()
+    added_tokens: tuple[AddedToken, ...] = ()
+    templates: Templates = Templates()
+    decoder: tuple[DecoderStep, ...] | PieceDecoder = ()
+    matches_special_tokens: bool = True  # What the reference does unless told otherwise.
+    roles: tuple[tuple[str, str], ...] = ()  # Such as ("bos_token", "<s>"), where a file says.
+
+    @property
+    def vocab_size(self) -> int:
+        added = (token.id for token in self.added_tokens)
+        return max(max(self.tokens, default=-1), max(added, default=-1)) + 1

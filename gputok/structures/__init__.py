@@ -1,0 +1,1 @@
+"""Read-only lookup structures: built with NumPy, read by kernels."""
