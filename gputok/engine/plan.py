@@ -1,0 +1,111 @@
+"""Turns a spec's steps into stages, fusing neighbours that one pass can do."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from gputok import spec
+from gputok.limits import MAX_GROWTH
+from gputok.stages import canonical, charsmap
+from gputok.stages.byte_chars import build_speller
+from gputok.stages.char_map import build_char_map, compose_maps, map_growth
+from gputok.stages.darts import read_darts
+from gputok.stages.match import build_matcher
+from gputok.stages.replace import build_replacer
+from gputok.stages.spaces import build_collapser
+from gputok.unicode.tables import char_class, char_map
+
+
+class Stage(NamedTuple):
+    tables: Any  # A Matcher, a Finder, or a rule for `rewrite`.
+    growth: float = 1  # The most that one byte can become.
+
+
+@dataclass(frozen=True)
+class _Map:
+    mapping: dict[int, str]
+    prefix: spec.Prepend | None = None
+    decomposes: bool = False  # Its INSERTED marks are read next, so they must be its own.
+
+
+def as_map(step: spec.Step) -> dict[int, str] | None:
+    """The step as a map of characters, if it is one."""
+    match step:
+        case spec.MapChars(name):
+            return char_map(name)
+        case spec.Replace(spec.Pattern(source, "literal"), content) if len(source) == 1:
+            return {ord(source): content}
+    return None
+
+
+@functools.lru_cache(maxsize=32)
+def plan_stages(steps: tuple[spec.Step, ...]) -> tuple[Stage, ...]:
+    fused: list[Any] = []
+    for part in (part for step in steps for part in _expand(step)):
+        both = _fuse(fused[-1], part) if fused else None
+        fused[len(fused) - bool(both) :] = [both or part]
+    return tuple(_map_stage(part) if isinstance(part, _Map) else part for part in fused)
+
+
+def _expand(step: spec.Step) -> Sequence[_Map | Stage]:
+    if (mapping := as_map(step)) is not None:
+        return [_Map(mapping)]
+    match step:
+        case spec.Prepend():
+            return [_Map({}, step)] if step.text else []
+        case spec.UnicodeForm(compatible, composed):
+            decompose = _Map(char_map("compatible" if compatible else "canonical"), decomposes=True)
+            compose = [Stage(canonical.build_compose())] if composed else []
+            return [decompose, Stage(canonical.build_reorder()), *compose]
+        case spec.Replace(pattern, content):
+            growth = max(len(content.encode()), 1)
+            return [Stage(build_matcher(pattern, "find")), Stage(build_replacer(content), growth)]
+        case spec.ByteChars():
+            return [Stage(build_speller(), 2)]
+        case spec.GraphemeCharsmap(data):
+            survey = read_darts(data)
+            clusters = Stage(build_matcher(charsmap.CLUSTERS, "find"))
+            return [clusters, Stage(charsmap.build_by_grapheme(survey), survey.growth)]
+        case spec.LongestCharsmap(data):
+            survey = read_darts(data)
+            return [Stage(charsmap.build_by_longest_key(survey, step), survey.growth + 1)]
+        case spec.CollapseSpaces(space):
+            return [Stage(build_collapser(step), len(space.encode()))]
+    assert isinstance(step, spec.Split)
+    return [Stage(build_matcher(step.pattern, step.behavior, step.invert))]
+
+
+def _fuse(first: Any, second: Any) -> _Map | None:
+    if not (isinstance(first, _Map) and isinstance(second, _Map)):
+        return None
+    prefix = second.prefix
+    if first.prefix:
+        if second.prefix or second.decomposes or first.prefix.unless_present:
+            return None
+        prefix = replace(first.prefix, text=first.prefix.text.translate(second.mapping))
+    # Fused, all but the first of what one character became would count as INSERTED. That is
+    # harmless only for a starter between spaces, which never moves or composes.
+    if second.decomposes and not all(map(_stays_apart, set(first.mapping.values()))):
+        return None
+    if prefix and "" in (*first.mapping.values(), *second.mapping.values()):
+        return None
+    if _longest(first.mapping) * _longest(second.mapping) > MAX_GROWTH:
+        return None
+    return _Map(compose_maps(first.mapping, second.mapping), prefix, second.decomposes)
+
+
+def _stays_apart(text: str) -> bool:
+    is_spaced = (
+        len(text) == 3 and text[0] == text[2] == " " and text[1] in char_class("bert chinese")
+    )
+    return len(text) < 2 or is_spaced
+
+
+def _longest(mapping: dict[int, str]) -> int:
+    return max(map(len, mapping.values()), default=1)
+
+
+def _map_stage(part: _Map) -> Stage:
+    prefix = len(part.prefix.text.encode()) if part.prefix else 0
+    return Stage(build_char_map(part.mapping, part.prefix), map_growth(part.mapping) + prefix)

@@ -1,0 +1,44 @@
+"""Fills the piece table by running the model on the text of each of its own tokens."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gputok.models.piece_table import MAX_BYTES, PieceTable, new_piece_table
+from gputok.models.serial import Output, add_serial, new_output
+from gputok.models.work import BuiltModel
+from gputok.runtime.schedule import Program, Schedule
+from gputok.stages.added import AddedTokens
+from gputok.stages.stream import stream_of
+from gputok.structures.trie import build_trie
+
+# 8 MiB. On an EPYC with 1 MiB of L2, half as much missed more, and twice as much gained nothing.
+_MOST_LINES = 1 << 17
+
+
+def seeded(
+    model: BuiltModel, added: AddedTokens, whole_first: bool
+) -> tuple[BuiltModel, PieceTable]:
+    """With `whole_first`, a BPE model also learns which tokens merging does not reach."""
+    texts = sorted(model.pieces, key=model.pieces.__getitem__, reverse=True)  # Common ones last.
+    if whole_first:
+        output = _encode(model, added, new_piece_table(1), texts)
+        offsets, ids = output.offsets.numpy(), output.ids.numpy()
+        expected = np.array([model.pieces[text] for text in texts])
+        missed = np.flatnonzero((np.diff(offsets) != 1) | (ids[offsets[:-1]] != expected))
+        unreachable = build_trie({texts[k]: int(expected[k]) for k in missed})
+        model = model._replace(tables=model.tables._replace(unreachable=unreachable))
+    pieces = new_piece_table(max(min(8 * len(texts), _MOST_LINES), len(texts) // 2))
+    _encode(model, added, pieces, [text for text in texts if len(text) <= MAX_BYTES])
+    return model._replace(pieces={}), pieces
+
+
+def _encode(
+    model: BuiltModel, added: AddedTokens, pieces: PieceTable, texts: Sequence[bytes]
+) -> Output:
+    program = Program(Schedule())
+    stream = stream_of(program, texts)
+    output = new_output(program, stream.capacity, len(texts))
+    add_serial(program, model.tables, added, pieces, stream, output)
+    program.run()
+    return output

@@ -1,0 +1,66 @@
+"""A pipeline's launches, bound to buffers of one capacity. One thread uses it at a time."""
+
+from gputok.engine.chain import add_stages
+from gputok.engine.pipeline import Pipeline
+from gputok.engine.transcode import CALL_WORDS, load_rows
+from gputok.models.bpe import DROPOUT_WORDS, BpeDropout
+from gputok.models.piece_table import PieceTable
+from gputok.models.rescoring import rescore
+from gputok.models.serial import add_serial, new_output
+from gputok.models.slots import add_compact
+from gputok.models.staged import add_staged
+from gputok.runtime.schedule import Program, Schedule
+from gputok.stages.stream import STATE_WORDS, new_stream
+
+
+class Workspace:
+    """With `cache`, it loads host rows itself, as `call` says, and learns pieces as it goes.
+
+    Without, `load_text` must have filled `source` before the program runs.
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        schedule: Schedule,
+        capacity: int,
+        rows: int,
+        cache: PieceTable | None = None,
+        dropout: bool = False,
+    ) -> None:
+        self.capacity, self.rows = capacity, rows
+        self.program = program = Program(schedule)
+        self.state, self.mode, self.call, self.dropout = (
+            program.settings(words) for words in (STATE_WORDS, 1, CALL_WORDS, DROPOUT_WORDS)
+        )
+        self.specials = 0  # What `mode` holds.
+        self.source = new_stream(program, capacity, self.state, pipeline.aligned)
+        if cache:
+            program.add(load_rows, 1, self.call, self.source)
+        self.stream = stream = add_stages(program, pipeline.stages, self.source, self.mode)
+        self.output = new_output(program, capacity, rows)
+        self.ends = self.output.offsets[1:]
+        model = (
+            BpeDropout(pipeline.model.tables, self.dropout) if dropout else pipeline.model.tables
+        )
+        if cache and not pipeline.has_doubts:
+            add_serial(program, model, pipeline.added, cache, stream, self.output)
+            return
+        self.slots, misses, work = add_staged(
+            program,
+            model,
+            pipeline.added,
+            pipeline.pieces,
+            stream,
+            pipeline.model.margin,
+            pipeline.has_doubts,
+        )
+        if pipeline.has_doubts:
+            program.add(rescore, stream.tiles, model, stream, misses, work, self.slots)
+        add_compact(program, stream, self.slots, self.output)
+
+    def prepare(self, specials: int) -> None:
+        if specials != self.specials:
+            self.mode.fill_(specials)
+            self.specials = specials
+        self.program.schedule.refresh(self.program.scratch)

@@ -1,0 +1,249 @@
+"""Byte-pair encoding: a piece becomes symbols, which `Merges` then joins.
+
+The three formats differ only in how they get their symbols, so each has a small alphabet:
+
+    spell(text, start, stop, work, base) -> count       before merging
+    settle(text, start, work, base, count) -> count     after it
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gputok.errors import UnsupportedError
+from gputok.models.merging import Merges, build_merges, scramble
+from gputok.models.work import (
+    NO_UNKNOWN_TOKEN,
+    BuiltModel,
+    Unknowns,
+    Work,
+    build_unknowns,
+    encoded_keys,
+)
+from gputok.runtime.language import BLOCK, I32, I64, U8, device
+from gputok.spec import BpeModel
+from gputok.stages import utf8
+from gputok.stages.stream import Stream
+from gputok.structures.char_table import CharTable, build_char_table
+from gputok.structures.hashmap import MISSING, HashMap, build_hash_map
+from gputok.structures.tensors import table
+from gputok.structures.trie import Trie, build_trie
+from gputok.unicode.byte_chars import BYTE_CHARS, unspell
+from gputok.unicode.charset import CODE_POINTS
+
+_CONTINUING, _FINAL = 1, 2
+_UTF8_BYTES = [*range(0xC0), *range(0xC2, 0xF5)]
+CHANCE, SEED, FIRST_BYTE, DROPOUT_WORDS = range(4)
+
+
+class ByteAlphabet(NamedTuple):
+    """Byte-level BPE. A byte that has no token is dropped."""
+
+    ids: I32  # [_CONTINUING | _FINAL, byte]
+
+    @device
+    def spell(self, text: U8, start: int, stop: int, work: Work, base: int) -> int:
+        out = base
+        for at in range(start, stop):
+            token = self.ids[
+                (_CONTINUING * (at > start) | _FINAL * (at + 1 == stop)) << 8 | text[at]
+            ]
+            work.push(out, token, at + 1)
+            out += token != MISSING
+        return out - base
+
+    @device
+    def settle(self, text: U8, start: int, work: Work, base: int, count: int) -> int:
+        return count
+
+
+class CharAlphabet(NamedTuple):
+    """tokenizers' BPE, which deals with unknown characters before merging.
+
+    As there, ends are sums of the symbols' sizes, so they fall behind after a dropped character,
+    and an unknown token waits for the next known one, so that fallback bytes overtake it.
+    """
+
+    ids: HashMap  # `code << 2 | _CONTINUING | _FINAL` to an id.
+    unknowns: Unknowns
+    drops: int
+    fuses: int
+
+    @device
+    def spell(self, text: U8, start: int, stop: int, work: Work, base: int) -> int:
+        at, end, out, waiting = start, start, base, 0
+        while at < stop:
+            code, size = utf8.decode(text, at)
+            token = self.ids.get(
+                code << 2 | _CONTINUING * (at > start) | _FINAL * (at + size == stop)
+            )
+            if token == MISSING and self.unknowns.can_spell(text, at, at + size):
+                for byte in range(at, at + size):
+                    end, out = end + 1, work.push(out, self.unknowns.byte_ids[text[byte]], end + 1)
+            elif token != MISSING or not self.drops:
+                if waiting and (token != MISSING or not self.fuses):
+                    end, waiting = end + waiting, 0
+                    out = work.push(out, self.unknowns.unk_id, end)
+                if token == MISSING:
+                    waiting += size
+                else:
+                    end, out = end + size, work.push(out, token, end + size)
+            at += size
+        return (work.push(out, self.unknowns.unk_id, end + waiting) if waiting else out) - base
+
+    @device
+    def settle(self, text: U8, start: int, work: Work, base: int, count: int) -> int:
+        return count
+
+
+class PieceAlphabet(NamedTuple):
+    """sentencepiece's BPE, which deals with them afterwards, and splits unused pieces back."""
+
+    ids: CharTable
+    unknowns: Unknowns
+    splits: I32  # [id, 3]: left, right and the bytes in left; 0 bytes unless the id is unused.
+    splittable: int  # Ids below this have a row in `splits`.
+    hidden_from: int
+
+    @device
+    def spell(self, text: U8, start: int, stop: int, work: Work, base: int) -> int:
+        out = base
+        while start < stop:
+            code, size = utf8.decode(text, start)
+            start += size
+            out = work.push(out, self.ids.get(code), start)
+        return out - base
+
+    @device
+    def settle(self, text: U8, start: int, work: Work, base: int, count: int) -> int:
+        """Sets each token aside in the cell of its first byte, since there may be more to come."""
+        shift = base - start
+        for k in range(base, base + count):
+            first = work.ends[k - 1] if k > base else start
+            work.ranks[shift + first], work.links[shift + first] = work.ids[k], work.ends[k]
+        at, stop, out, unknown_from = start, work.ends[base + count - 1], base, start
+        while at < stop:
+            token, end = work.ranks[shift + at], work.links[shift + at]
+            if token < self.splittable and self.splits[3 * token + 2]:
+                middle = at + self.splits[3 * token + 2]
+                work.ranks[shift + at], work.links[shift + at] = self.splits[3 * token], middle
+                work.ranks[shift + middle], work.links[shift + middle] = (
+                    self.splits[3 * token + 1],
+                    end,
+                )
+                continue
+            if token < self.hidden_from:
+                if unknown_from < at:
+                    out = self.unknowns.emit(text, unknown_from, at, work, out, True)
+                out, unknown_from = work.push(out, token, end), end
+            at = end
+        if unknown_from < stop:
+            out = self.unknowns.emit(text, unknown_from, stop, work, out, True)
+        return out - base
+
+
+class Bpe(NamedTuple):
+    alphabet: Any
+    merges: Merges
+    unreachable: Trie  # With `ignore_merges`: the tokens that merging their own text does not give.
+
+    @device
+    def encode(self, stream: Stream, start: int, stop: int, work: Work, base: int) -> int:
+        token = self.unreachable.exact(stream.text, start, stop)
+        if token != MISSING:
+            return work.push(base, token, stop) - base
+        return self.merged(stream.text, start, stop, work, base, 0, 0)
+
+    @device
+    def merged(
+        self, text: U8, start: int, stop: int, work: Work, base: int, chance: int, seed: int
+    ) -> int:
+        count = self.alphabet.spell(text, start, stop, work, base)
+        count = self.merges.merge(work, base, count, chance, seed)
+        return self.alphabet.settle(text, start, work, base, count)
+
+
+class BpeDropout(NamedTuple):
+    """A piece's random numbers depend only on the seed and on where in the batch it is."""
+
+    bpe: Bpe
+    settings: I64
+
+    @device
+    def encode(self, stream: Stream, start: int, stop: int, work: Work, base: int) -> int:
+        place = self.settings[FIRST_BYTE] + stream.origin[start]
+        seed = scramble(self.settings[SEED] ^ scramble(place))
+        return self.bpe.merged(stream.text, start, stop, work, base, self.settings[CHANCE], seed)
+
+
+def _symbols(model: BpeModel, chars: str) -> list[list[int]]:
+    """The ids of each character, in each place in a word."""
+    prefix, suffix = model.continuing_subword_prefix or "", model.end_of_word_suffix or ""
+    forms = ("{1}", "{0}{1}", "{1}{2}", "{0}{1}{2}")
+    return [[model.vocab.get(f.format(prefix, c, suffix), MISSING) for c in chars] for f in forms]
+
+
+def has_every_byte(model: BpeModel) -> bool:
+    return all(row[byte] != MISSING for row in _symbols(model, BYTE_CHARS) for byte in _UTF8_BYTES)
+
+
+def has_affixes(model: BpeModel) -> bool:
+    return bool(model.continuing_subword_prefix or model.end_of_word_suffix)
+
+
+def build_bpe(model: BpeModel, on_bytes: bool) -> BuiltModel:
+    """With `on_bytes`, the vocabulary is unspelt and the model reads raw bytes."""
+    if model.byte_ids and has_affixes(model):
+        raise UnsupportedError("BPE with both byte_fallback and a subword prefix or suffix.")
+    alphabet: Any
+    if on_bytes:
+        alphabet, drops = (
+            ByteAlphabet(table(_symbols(model, BYTE_CHARS))),
+            not has_every_byte(model),
+        )
+        pieces = {data: index for t, index in model.vocab.items() if (data := unspell(t))}
+    else:
+        late = model.late_unk_id is not None
+        alphabet = _piece_alphabet(model) if late else _char_alphabet(model)
+        pieces = encoded_keys(model.vocab)
+        drops = not late and (MISSING in model.byte_ids if model.byte_ids else alphabet.drops)
+    longest = max(map(len, pieces), default=1)
+    # Windows need symbols that do not depend on their neighbours, and tokens that are the merges'.
+    cuttable = not (drops or has_affixes(model) or model.unused)
+    return BuiltModel(
+        Bpe(alphabet, build_merges(model.merges), build_trie({})),
+        pieces,
+        can_fail=model.unk_token is not None
+        and model.unk_token not in model.vocab
+        and not on_bytes
+        and model.late_unk_id is None,
+        margin=-(-3 * longest // BLOCK) * BLOCK if cuttable else 0,
+    )
+
+
+def _char_alphabet(model: BpeModel) -> CharAlphabet:
+    prefix, suffix = model.continuing_subword_prefix or "", model.end_of_word_suffix or ""
+    short = (token for token in model.vocab if len(token) <= len(prefix) + 1 + len(suffix))
+    chars = "".join({char for token in short for char in token})
+    ids = np.array(_symbols(model, chars), np.int64)
+    keys = np.array([ord(char) for char in chars], np.int64) << 2 | np.arange(4)[:, None]
+    unk_id = model.vocab.get(model.unk_token or "")
+    return CharAlphabet(
+        ids=build_hash_map(keys[ids != MISSING], ids[ids != MISSING]),
+        unknowns=build_unknowns(unk_id, model.byte_ids),
+        drops=model.unk_token is None,
+        fuses=model.fuse_unk,
+    )
+
+
+def _piece_alphabet(model: BpeModel) -> PieceAlphabet:
+    ids = np.full(CODE_POINTS, NO_UNKNOWN_TOKEN, np.int32)
+    for token, index in model.vocab.items():
+        if len(token) == 1:
+            ids[ord(token)] = index
+    splits = np.zeros((max((row[0] for row in model.unused), default=-1) + 1, 3), np.int32)
+    for index, *split in model.unused:
+        splits[index] = split
+    unknowns = build_unknowns(model.late_unk_id, model.byte_ids)
+    hidden_from = model.hidden_from or NO_UNKNOWN_TOKEN
+    return PieceAlphabet(build_char_table(ids), unknowns, table(splits), len(splits), hidden_from)

@@ -1,0 +1,184 @@
+"""Merges symbols: always the pair of the lowest rank, and the leftmost of equals.
+
+    l o w e r     (l, o) has rank 0 and (e, r) rank 1
+    lo w e r
+    lo w er
+
+Merging several pairs at once would not be exact: a merge can make a pair that outranks them.
+"""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from gputok.models.work import Work
+from gputok.runtime.language import (
+    I32,
+    LOCAL_INTS,
+    device,
+    highest_bit,
+    least_of_16,
+    local_ints,
+    low_bits,
+    lowest_bit,
+    shift_right,
+    without_lowest_bit,
+    wrapping_mul,
+)
+from gputok.structures.hashmap import HashMap, build_hash_map
+
+NO_MERGE = (1 << 24) - 1  # Above every rank.
+CERTAIN = 1 << 32  # A dropout chance of 1.
+_DEAD = -1
+_LANE_BITS = 6
+_SHORT = LOCAL_INTS - 1
+
+
+class Merges(NamedTuple):
+    pairs: HashMap  # `left << 32 | right` to `rank << 32 | merged`.
+
+    @device
+    def lookup_pair(self, left: int, right: int) -> tuple[int, int]:
+        """The rank, or NO_MERGE, and the merged id."""
+        entry = self.pairs.get(left << 32 | right)
+        return entry >> 32 & NO_MERGE, entry & 0xFFFFFFFF
+
+    @device
+    def merge(self, work: Work, base: int, count: int, chance: int, seed: int) -> int:
+        """Merges the `count` symbols in `work` from `base` on, and returns how many are left."""
+        if count <= _SHORT and not chance:
+            return self.merge_short(work, base, count) if count > 1 else count
+        return self.merge_long(work, base, count, chance, seed) if count > 1 else count
+
+    @device
+    def merge_short(self, work: Work, base: int, count: int) -> int:
+        """A bit for each live symbol, and a vector minimum over `rank << 6 | position`."""
+        ids, keys, merged = work.ids, local_ints(), local_ints()
+        for k in range(LOCAL_INTS):
+            keys[k] = NO_MERGE << _LANE_BITS
+        for k in range(count - 1):
+            rank, merged[k] = self.lookup_pair(ids[base + k], ids[base + k + 1])
+            keys[k] = rank << _LANE_BITS | k
+        alive = low_bits(count)
+        while True:
+            best = _least(keys, count)
+            if best >= NO_MERGE << _LANE_BITS:
+                break
+            at = best & LOCAL_INTS - 1
+            above = alive & -2 << at
+            right = lowest_bit(above)
+            following, previous = (
+                lowest_bit(without_lowest_bit(above)),
+                highest_bit(alive & low_bits(at)),
+            )
+            alive ^= 1 << right
+            token = merged[at]
+            ids[base + at], work.ends[base + at] = token, work.ends[base + right]
+            keys[at] = keys[right] = NO_MERGE << _LANE_BITS
+            if previous >= 0:
+                rank, merged[previous] = self.lookup_pair(ids[base + previous], token)
+                keys[previous] = rank << _LANE_BITS | previous
+            if following < count:
+                rank, merged[at] = self.lookup_pair(token, ids[base + following])
+                keys[at] = rank << _LANE_BITS | at
+        out = base
+        while alive:
+            at, alive = base + lowest_bit(alive), without_lowest_bit(alive)
+            out = work.push(out, ids[at], work.ends[at])
+        return out - base
+
+    @device
+    def merge_long(self, work: Work, base: int, count: int, chance: int, seed: int) -> int:
+        """O(n log n), by a tournament. With dropout, a skipped pair waits for the next merge.
+
+        A live symbol links to the next, and the last dead cell behind it links back to it.
+        """
+        ids, links, tournament = work.ids, work.links, Tournament(work, base, count)
+        for k in range(count):
+            links[base + k] = k + 1
+            work.ranks[base + k] = self.rank_after(work, base, k, count)
+        for node in range(count - 1, 0, -1):
+            work.keys[base + node] = tournament.contest(node)
+        skipped = 0  # One more than the last skipped pair, whose rank holds the one before.
+        while work.keys[base + 1] >> 32 < NO_MERGE:
+            at = work.keys[base + 1] & 0xFFFFFFFF
+            seed = scramble(seed) if chance else seed
+            if shift_right(seed, 32) < chance:
+                tournament.update(at, NO_MERGE + skipped)
+                skipped = at + 1
+                continue
+            while skipped:
+                waiting, skipped = skipped - 1, work.ranks[base + skipped - 1] - NO_MERGE
+                tournament.update(waiting, self.rank_after(work, base, waiting, count))
+            right = links[base + at]
+            following = links[base + right]
+            ids[base + at] = self.lookup_pair(ids[base + at], ids[base + right])[1]
+            ids[base + right], work.ends[base + at] = _DEAD, work.ends[base + right]
+            links[base + at], links[base + following - 1] = following, at
+            tournament.update(right, NO_MERGE)
+            tournament.update(at, self.rank_after(work, base, at, count))
+            if at > 0:
+                previous = links[base + at - 1] if ids[base + at - 1] == _DEAD else at - 1
+                tournament.update(previous, self.rank_after(work, base, previous, count))
+        at, out = 0, base
+        while at < count:
+            at, out = links[base + at], work.push(out, ids[base + at], work.ends[base + at])
+        return out - base
+
+    @device
+    def rank_after(self, work: Work, base: int, at: int, count: int) -> int:
+        following = work.links[base + at]
+        if following >= count:
+            return NO_MERGE
+        return self.lookup_pair(work.ids[base + at], work.ids[base + following])[0]
+
+
+@device
+def _least(keys: I32, count: int) -> int:
+    best = least_of_16(keys, 0)
+    if count > 16:
+        best = min(best, least_of_16(keys, 16), least_of_16(keys, 32), least_of_16(keys, 48))
+    return best
+
+
+class Tournament(NamedTuple):
+    """A binary tree of minima of `rank << 32 | position`. Node `count + k` is pair k."""
+
+    work: Work
+    base: int
+    size: int
+
+    @device
+    def key(self, node: int) -> int:
+        if node < self.size:
+            return self.work.keys[self.base + node]
+        return self.work.ranks[self.base + node - self.size] << 32 | node - self.size
+
+    @device
+    def contest(self, node: int) -> int:
+        return min(self.key(2 * node), self.key(2 * node + 1))
+
+    @device
+    def update(self, at: int, rank: int) -> None:
+        self.work.ranks[self.base + at] = rank
+        node = at + self.size >> 1
+        while node:
+            winner = self.contest(node)
+            if winner == self.work.keys[self.base + node]:
+                break
+            self.work.keys[self.base + node], node = winner, node >> 1
+
+
+@device
+def scramble(state: int) -> int:
+    """The next state of a random generator; also a good hash."""
+    state = wrapping_mul(state ^ shift_right(state, 31) ^ 0x1B03738712FAD5C9, 0x5851F42D4C957F2D)
+    return wrapping_mul(state ^ shift_right(state, 29), 0x2545F4914F6CDD1D)
+
+
+def build_merges(merges: Sequence[tuple[int, int, int, int]]) -> Merges:
+    flat = np.fromiter(chain.from_iterable(merges), np.int64, 4 * len(merges))
+    left, right, rank, merged = flat.reshape(-1, 4).T
+    return Merges(build_hash_map(left << 32 | right, rank << 32 | merged))

@@ -1,0 +1,148 @@
+"""Unigram: the tokens with the greatest sum of scores, and the first found among equals.
+
+    ▁un relat ed  (-21.5)   beats   ▁u n relate d  (-29.0)
+
+tokenizers sums in float64 within a piece. sentencepiece carries one float32 sum along the whole
+text, so near-ties depend on what came before. Its words are solved alone all the same, and the
+few whose best path leads by less than rounding could make up are solved again by `rescoring`.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gputok.models.work import BuiltModel, Unknowns, Work, build_unknowns, encoded_keys
+from gputok.runtime.language import F64, U8, device, round_to_float32
+from gputok.spec import UnigramModel
+from gputok.stages import utf8
+from gputok.stages.stream import Stream
+from gputok.structures.hashmap import MISSING
+from gputok.structures.tensors import table
+from gputok.structures.trie import Trie, build_trie
+
+UNKNOWN_PENALTY = 10.0
+RECENTRE_AT = 100_000.0  # sentencepiece subtracts the sum from itself beyond this.
+# Below 2 ** 17, a float32 addition is off by 1/256 at most. That holds on either of two paths,
+# both alone and in the running sum, so a lead is measured in steps of 1/64: one for each character.
+MAX_SUM = 2.0**17
+_LEAD_STEPS = 64.0
+_FAR_AHEAD = 1 << 30
+
+
+class Unigram(NamedTuple):
+    trie: Trie
+    scores: F64  # By id, then the score of an unknown character, then the greatest magnitude.
+    unknowns: Unknowns
+    unknown_score: int  # Its index in `scores`.
+    running_float32: int
+
+    @device
+    def encode(self, stream: Stream, start: int, stop: int, work: Work, base: int) -> int:
+        count, _, is_safe = self.solve(stream.text, start, stop, work, base, 0.0)
+        return count if is_safe else -count
+
+    @device
+    def add(self, total: float, amount: float) -> float:
+        return round_to_float32(total + amount) if self.running_float32 else total + amount
+
+    @device
+    def solve(
+        self, text: U8, start: int, stop: int, work: Work, base: int, total: float
+    ) -> tuple[int, float, bool]:
+        """The count of tokens, the sum after them, and whether no other `total` could change them.
+
+        The cell of a byte describes the best path that ends with it: its sum (`scores`), its last
+        token (`ranks`), where that starts (`links`), and its lead over the next best (`ends`).
+        """
+        shift = base - start - 1
+        for cell in range(base, base + stop - start):
+            work.links[cell] = MISSING
+        at, frontier, chars = start, start, 0
+        while at < stop:
+            if self.running_float32 and abs(total) > RECENTRE_AT:
+                for cell in range(shift + at + 1, shift + frontier + 1):
+                    work.scores[cell] = self.add(work.scores[cell], -total)
+                total = 0.0
+            char_end = at + utf8.char_size(text[at])
+            node, end, known = 0, at, False
+            while end < stop and node != MISSING:
+                node, token = self.trie.step(node, text[end])
+                end += 1
+                if token != MISSING:
+                    _offer(work, shift + end, at, token, self.add(total, self.scores[token]))
+                    known, frontier = known or end == char_end, max(frontier, end)
+            if not known:
+                candidate = self.add(total, self.scores[self.unknown_score])
+                _offer(work, shift + char_end, at, self.unknowns.unk_id, candidate)
+            at, total, chars = char_end, work.scores[shift + char_end], chars + 1
+        lead, first = _reverse_path(work, shift, start, stop)
+        count = self.emit_path(text, start, first, work, base)
+        return count, total, not self.running_float32 or lead > chars + 1
+
+    @device
+    def emit_path(self, text: U8, start: int, end: int, work: Work, base: int) -> int:
+        """Unknown tokens in a row are one, which may itself be in the vocabulary."""
+        shift, out = base - start - 1, base
+        while end != MISSING:
+            token, following = work.ranks[shift + end], work.links[shift + end]
+            if token != self.unknowns.unk_id:
+                start, out = end, work.push(out, token, end)
+            elif following == MISSING or work.ranks[shift + following] != token:
+                token = self.trie.exact(text, start, end)
+                if token == MISSING or self.running_float32:
+                    out = self.unknowns.emit(text, start, end, work, out, False)
+                else:
+                    out = work.push(out, token, end)
+                start = end
+            end = following
+        return out - base
+
+
+@device
+def _offer(work: Work, cell: int, start: int, token: int, total: float) -> None:
+    lead = _FAR_AHEAD
+    if work.links[cell] != MISSING:
+        lead = int(min(abs(total - work.scores[cell]) * _LEAD_STEPS, _FAR_AHEAD))
+        if not total > work.scores[cell]:
+            work.ends[cell] = min(work.ends[cell], lead)
+            return
+    work.scores[cell], work.ranks[cell], work.links[cell], work.ends[cell] = (
+        total,
+        token,
+        start,
+        lead,
+    )
+
+
+@device
+def _reverse_path(work: Work, shift: int, start: int, stop: int) -> tuple[int, int]:
+    """Makes the best path's links point forward. Returns its least lead and its first end."""
+    lead, following = _FAR_AHEAD, MISSING
+    while stop > start:
+        lead, previous = min(lead, work.ends[shift + stop]), work.links[shift + stop]
+        work.links[shift + stop] = following
+        following, stop = stop, previous
+    return lead, following
+
+
+def greatest_magnitude(model: UnigramModel) -> float:
+    return max(
+        abs(model.min_score - UNKNOWN_PENALTY),
+        *(abs(model.scores[i]) for i in model.vocab.values()),
+        0,
+    )
+
+
+def build_unigram(model: UnigramModel) -> BuiltModel:
+    pieces = encoded_keys(model.vocab)
+    unknown = model.min_score - UNKNOWN_PENALTY
+    if model.running_float32:
+        unknown = float(np.float32(unknown))
+    tables = Unigram(
+        trie=build_trie(pieces),
+        scores=table([*model.scores, unknown, greatest_magnitude(model)], np.float64),
+        unknowns=build_unknowns(model.unk_id, model.byte_ids),
+        unknown_score=len(model.scores),
+        running_float32=model.running_float32,
+    )
+    return BuiltModel(tables, pieces, can_fail=model.unk_id is None)

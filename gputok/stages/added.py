@@ -1,0 +1,257 @@
+"""Finds added tokens, leftmost and longest, and takes them out of the text.
+
+    text    a  ␣  ␣  <  m  a  s  k  >  b
+    marks      ADDED················        with `lstrip`; SKIP too, and START on the first
+                     LITERAL········        EVENT on the first
+
+The bytes stay where they are, and the model stage reads the id back from them. There are two
+passes, before the normalisers and after.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gputok.runtime.kernel import Kernel
+from gputok.runtime.language import (
+    BLOCK,
+    I32,
+    I64,
+    U8,
+    block_between,
+    device,
+    lowest_bit,
+)
+from gputok.runtime.schedule import Program
+from gputok.spec import AddedToken
+from gputok.stages import utf8
+from gputok.stages.stream import (
+    ADDED,
+    EVENT,
+    NOTE_A,
+    NOTE_B,
+    SKIP,
+    START,
+    TRUSTED,
+    Stream,
+)
+from gputok.structures.char_table import CharTable, build_char_table, membership
+from gputok.structures.hashmap import MISSING
+from gputok.structures.tensors import table
+from gputok.structures.trie import Trie, build_trie
+from gputok.unicode.tables import char_class
+
+LITERAL, LATE = NOTE_A, NOTE_B  # LATE: found by the second pass.
+MATCH_SPECIAL, SPLIT_SPECIAL, TRUST_SPECIAL = range(3)  # How a call treats special tokens.
+_SPECIAL, _SINGLE_WORD, _LSTRIP, _RSTRIP = 1, 2, 4, 8
+_SPACE, _WORD = 1, 2
+_RANGES = 3
+_BYTE_CHAR_SPACE = 0x120
+
+
+class AddedTokens(NamedTuple):
+    trie: Trie  # A root for each pass. Values index `ids` and `flags`.
+    ids: I32
+    flags: I32
+    kinds: CharTable  # _SPACE, _WORD or 0.
+
+    @device
+    def token_at(self, stream: Stream, at: int) -> tuple[int, int]:
+        """The index and the end of the token whose EVENT is at `at`."""
+        end = at + 1
+        while stream.marks[end] & (ADDED | LITERAL | EVENT) == ADDED | LITERAL:
+            end += 1
+        return self.trie.longest_key(int(stream.marks[at] & LATE != 0), stream.text, at, end)
+
+    @device
+    def kind_at(self, stream: Stream, at: int, own: int) -> int:
+        """The kind of the character that holds a byte, if the pass marking `own` can see it."""
+        if _is_hidden(stream, at, own):
+            return 0
+        return self.kinds.get(utf8.decode(stream.text, utf8.char_start(stream.text, at))[0])
+
+    @device
+    def skip_spaces(self, stream: Stream, at: int, own: int) -> int:
+        while self.kind_at(stream, at, own) == _SPACE:
+            at += 1
+        return at
+
+    @device
+    def span(self, stream: Stream, at: int) -> tuple[int, int]:
+        """All that the token at `at` took, stripped spaces included."""
+        token, end = self.token_at(stream, at)
+        if self.flags[token] & _RSTRIP:
+            end = self.skip_spaces(stream, end, stream.marks[at] & LATE or ADDED)
+        while not stream.marks[at] & START:
+            at -= 1
+        return at, end
+
+    @device
+    def count_blanks(self, text: U8, at: int, stop: int, step: int) -> int:
+        """How many characters in a row a post-processor would trim."""
+        count = 0
+        while at != stop:
+            if not utf8.is_continuation(text[at]):
+                code = utf8.decode(text, at)[0]
+                if code != _BYTE_CHAR_SPACE and self.kinds.get(code) != _SPACE:
+                    break
+                count += 1
+            at += step
+        return count
+
+
+@device
+def _is_hidden(stream: Stream, at: int, own: int) -> bool:
+    """What other tiles mark during a pass is still text to this one."""
+    return stream.marks[at] & (SKIP | own) == SKIP
+
+
+class Finder(NamedTuple):
+    """One pass."""
+
+    tokens: AddedTokens
+    first_bytes: I32  # _RANGES pairs of low and high, which cover every token's first byte.
+    late: int
+    longest: int
+    strips: int
+
+    @device
+    def own_mark(self) -> int:
+        return LATE if self.late else ADDED
+
+    @device
+    def next_match(self, stream: Stream, at: int, stop: int) -> tuple[int, int, int]:
+        """The index, start and end of the first token that starts in [at, stop)."""
+        while at < stop:
+            block, candidates = at & -BLOCK, 0
+            for k in range(0, 2 * _RANGES, 2):
+                low, high = self.first_bytes[k], self.first_bytes[k + 1]
+                candidates |= block_between(stream.text, block, low, high)
+            at = block + lowest_bit(candidates & -1 << at - block)
+            if at < min(stop, block + BLOCK):
+                token, end = self.match_at(stream, at)
+                if token != MISSING:
+                    return token, at, end
+                at += 1
+        return MISSING, stop, stop
+
+    @device
+    def match_at(self, stream: Stream, at: int) -> tuple[int, int]:
+        found, end, node = MISSING, at, self.late
+        while node != MISSING and not _is_hidden(stream, at, self.own_mark()):
+            node, token = self.tokens.trie.step(node, stream.text[at])
+            at += 1
+            if token != MISSING:
+                found, end = token, at
+        return found, end
+
+    @device
+    def next_restart(self, stream: Stream, at: int, stop: int) -> int:
+        """The first position in [at, stop) that nothing could match or strip across."""
+        probe, covered = max(at - self.longest, 0), 0
+        while 0 < at < stop:
+            while probe < at:
+                token, probe, end = self.next_match(stream, probe, at)
+                if token != MISSING:
+                    probe, covered = probe + 1, max(covered, end)
+            if covered <= at and not (self.strips and self.touches_space(stream, at)):
+                break
+            at += 1
+        return at
+
+    @device
+    def touches_space(self, stream: Stream, at: int) -> bool:
+        before = self.tokens.kind_at(stream, at - 1, self.own_mark())
+        return (before | self.tokens.kind_at(stream, at, self.own_mark())) & _SPACE != 0
+
+    @device
+    def accepts(self, stream: Stream, token: int, start: int, end: int, mode: int) -> bool:
+        flags = self.tokens.flags[token]
+        if flags & _SPECIAL and mode != MATCH_SPECIAL:
+            last = stream.marks[utf8.char_start(stream.text, end - 1)]
+            if mode == SPLIT_SPECIAL or not last & TRUSTED:
+                return False
+        if not flags & _SINGLE_WORD:
+            return True
+        before = self.tokens.kind_at(stream, start - 1, self.own_mark())
+        return (before | self.tokens.kind_at(stream, end, self.own_mark())) & _WORD == 0
+
+    @device
+    def claim(self, stream: Stream, start: int, end: int, extra: int) -> None:
+        for at in range(start, end):
+            kept = stream.marks[at] & ~(LITERAL | LATE)
+            stream.marks[at] = kept | SKIP | ADDED | self.own_mark() | extra
+
+    def add_to(self, program: Program, stream: Stream, mode: I64) -> None:
+        program.add(find_added, stream.tiles, self, stream, mode)
+
+
+@Kernel
+def find_added(item: int, finder: Finder, stream: Stream, mode: I64) -> None:
+    """A tile does everything from its first restart to the next tile's."""
+    start, stop = stream.bounds(item)
+    at = finder.next_restart(stream, start, stop)
+    if at >= stop:
+        return
+    stop = finder.next_restart(stream, stop, stream.length())
+    tokens, own = finder.tokens, finder.own_mark()
+    literal_end = taken = at  # The last token's own end, and its end with stripped spaces.
+    while at < stop:
+        token, start, at = finder.next_match(stream, at, stop)
+        if token == MISSING or not finder.accepts(stream, token, start, at, mode[0]):
+            continue
+        first, flags = start, tokens.flags[token]
+        if flags & _LSTRIP:
+            if at <= taken:
+                continue
+            while first > taken and tokens.kind_at(stream, first - 1, own) == _SPACE:
+                first -= 1
+        finder.claim(stream, literal_end, min(taken, start), 0)
+        finder.claim(stream, first, start, 0)
+        finder.claim(stream, start, at, LITERAL)
+        stream.marks[first] |= START
+        stream.marks[start] |= EVENT
+        literal_end = at
+        taken = tokens.skip_spaces(stream, max(at, taken), own) if flags & _RSTRIP else at
+    finder.claim(stream, literal_end, taken, 0)
+
+
+def build_added(
+    early: Sequence[tuple[str, AddedToken]], late: Sequence[tuple[str, AddedToken]]
+) -> tuple[AddedTokens, Finder | None, Finder | None]:
+    """The tokens and their two passes, from the text that each token matches."""
+    every = [token for _, token in (*early, *late)]
+    flags = [
+        _SPECIAL * t.special
+        | _SINGLE_WORD * t.single_word
+        | _LSTRIP * t.lstrip
+        | _RSTRIP * t.rstrip
+        for t in every
+    ]
+    roots = [
+        {text.encode(): first + k for k, (text, _) in enumerate(group) if text}
+        for first, group in ((0, early), (len(early), late))
+    ]
+    kinds = _SPACE * membership(char_class("White_Space")) + _WORD * membership(
+        char_class("rust word")
+    )
+    tokens = AddedTokens(
+        build_trie(*roots), table([t.id for t in every]), table(flags), build_char_table(kinds)
+    )
+
+    def finder(is_late: int) -> Finder | None:
+        keys = roots[is_late]
+        if not keys:
+            return None
+        strips = any(flags[index] & (_LSTRIP | _RSTRIP) for index in keys.values())
+        ranges = _covering_ranges(np.unique([key[0] for key in keys]))
+        return Finder(tokens, table(ranges), is_late, max(map(len, keys)), strips)
+
+    return tokens, finder(0), finder(1)
+
+
+def _covering_ranges(values: np.ndarray) -> list[tuple[int, int]]:
+    """_RANGES ranges that hold the sorted values, parted at the widest gaps."""
+    cuts = np.sort(np.argsort(-np.diff(values), kind="stable")[: _RANGES - 1] + 1)
+    return ([(group[0], group[-1]) for group in np.split(values, cuts)] * _RANGES)[:_RANGES]

@@ -1,0 +1,30 @@
+"""Spells each byte as a character. Byte-level BPE does without: its vocabulary is unspelt instead."""
+
+from typing import NamedTuple
+
+from gputok.runtime.language import I32, device
+from gputok.stages import utf8
+from gputok.stages.rewrite import Job
+from gputok.stages.stream import START, Stream
+from gputok.structures.tensors import table
+from gputok.unicode.byte_chars import BYTE_CHARS
+
+
+class Speller(NamedTuple):
+    codes: I32
+
+    @device
+    def restarts(self, source: Stream, at: int) -> bool:
+        return True
+
+    @device
+    def rewrite(self, job: Job, at: int, stop: int, out: int) -> tuple[int, int]:
+        mark, end = job.inherited(at), at + utf8.char_size(job.source.text[at])
+        for byte in range(at, end):
+            word, size = utf8.encode(self.codes[job.source.text[byte]])
+            out, mark = job.put(out, word, size, mark, at), mark & ~START
+        return end, out
+
+
+def build_speller() -> Speller:
+    return Speller(table([ord(char) for char in BYTE_CHARS]))

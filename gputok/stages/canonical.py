@@ -1,0 +1,150 @@
+"""What Unicode normalisation does after a CharMap has decomposed: reorder, and then compose.
+
+    e ́ ̣  (classes 0, 230, 220)  ->  e ̣ ́  ->  ẹ ́
+
+Neither needs scratch memory: a run of marks is read once for each class in it. As in the
+reference, alignment does not move with a mark. The characters that are not INSERTED take the
+alignments of the source in turn, and an inserted one takes the last that was used.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gputok.runtime.language import device
+from gputok.stages import utf8
+from gputok.stages.rewrite import INSERTED, Job
+from gputok.stages.stream import ALIGNMENT, SKIP, Stream
+from gputok.structures.char_table import CharTable, build_char_table
+from gputok.structures.hashmap import MISSING, HashMap, build_hash_map
+from gputok.unicode import tables
+from gputok.unicode.charset import CODE_POINTS
+
+_CLASS = 0xFF
+_JOINS = 0x100  # Composes with some character before it.
+
+
+@device
+def _properties(table: CharTable, source: Stream, at: int) -> int:
+    return 0 if source.marks[at] & SKIP else table.get(utf8.decode(source.text, at)[0])
+
+
+@device
+def _after(source: Stream, at: int) -> int:
+    return at + utf8.char_size(source.text[at])
+
+
+@device
+def _next_original(source: Stream, at: int) -> int:
+    """The first character from `at` on that is not INSERTED."""
+    while source.marks[at] & (INSERTED | SKIP) == INSERTED:
+        at = _after(source, at)
+    return at
+
+
+class Reorder(NamedTuple):
+    properties: CharTable
+
+    @device
+    def restarts(self, source: Stream, at: int) -> bool:
+        return _properties(self.properties, source, at) & _CLASS == 0
+
+    @device
+    def rewrite(self, job: Job, at: int, stop: int, out: int) -> tuple[int, int]:
+        source = job.source
+        if self.restarts(source, at):
+            out = job.put_char(out, at, source.marks[at], at)
+            return job.copy_ascii(_after(source, at), stop, out)
+        origin, cursor, end, wanted = at, at, at, 0
+        while wanted <= _CLASS:
+            end, following = at, _CLASS + 1
+            while not self.restarts(source, end):
+                kind = _properties(self.properties, source, end) & _CLASS
+                if kind == wanted:
+                    inserted = source.marks[end] & INSERTED
+                    if not inserted:
+                        origin = _next_original(source, cursor)
+                        cursor = _after(source, origin)
+                    out = job.put_char(
+                        out, end, source.marks[origin] & ALIGNMENT | inserted, origin
+                    )
+                elif kind > wanted:
+                    following = min(following, kind)
+                end = _after(source, end)
+            wanted = following
+        return end, out
+
+
+class Compose(NamedTuple):
+    properties: CharTable
+    pairs: HashMap
+
+    @device
+    def restarts(self, source: Stream, at: int) -> bool:
+        return _properties(self.properties, source, at) == 0 and not source.marks[at] & INSERTED
+
+    @device
+    def rewrite(self, job: Job, at: int, stop: int, out: int) -> tuple[int, int]:
+        source = job.source
+        if source.marks[_after(source, at)] & SKIP or self.restarts(source, _after(source, at)):
+            out = job.put_char(out, at, job.inherited(at), at)
+            return job.copy_ascii(_after(source, at), stop, out)
+        code, originals, _, _ = self.absorb(job, at, -1, at, at)
+        origin, cursor = at, at
+        for k in range(originals):
+            cursor = _next_original(source, cursor)
+            origin, cursor = cursor if k == 0 else origin, _after(source, cursor)
+        word, size = utf8.encode(code)
+        out = job.put(out, word, size, job.inherited(origin), origin)
+        last = utf8.char_start(source.text, cursor - 1) if originals else at
+        _, _, end, out = self.absorb(job, at, out, last, cursor)
+        return end, out
+
+    @device
+    def absorb(
+        self, job: Job, at: int, out: int, origin: int, cursor: int
+    ) -> tuple[int, int, int, int]:
+        """Composes the character at `at` with all that it can. Unless `out` is -1, writes the rest.
+
+        Returns the result, how many of its parts were not INSERTED, the end, and `out`.
+        """
+        source = job.source
+        code, size = utf8.decode(source.text, at)
+        originals = int(not source.marks[at] & INSERTED)
+        is_starter = self.properties.get(code) & _CLASS == 0
+        at, blocking = at + size, -1  # The class of the last character that was left over.
+        while is_starter and not source.marks[at] & SKIP:
+            other, size = utf8.decode(source.text, at)
+            kind, original = self.properties.get(other) & _CLASS, not source.marks[at] & INSERTED
+            composed = self.pairs.get(code << 32 | other) if blocking < kind else MISSING
+            if composed != MISSING:
+                code, originals = composed, originals + original
+            elif kind == 0:
+                break
+            else:
+                blocking = kind
+                if out >= 0 and original:
+                    origin = _next_original(source, cursor)
+                    cursor = _after(source, origin)
+                if out >= 0:
+                    out = job.put_char(out, at, job.inherited(origin), origin)
+            at += size
+        return code, originals, at, out
+
+
+def _property_table() -> CharTable:
+    values = np.zeros(CODE_POINTS, np.int32)
+    for char, kind in tables.combining_classes().items():
+        values[ord(char)] = kind
+    values[[ord(pair[1]) for pair in tables.compositions()]] |= _JOINS
+    return build_char_table(values)
+
+
+def build_reorder() -> Reorder:
+    return Reorder(_property_table())
+
+
+def build_compose() -> Compose:
+    pairs = tables.compositions()
+    keys = [ord(first) << 32 | ord(second) for first, second in pairs]
+    return Compose(_property_table(), build_hash_map(keys, [ord(char) for char in pairs.values()]))

@@ -1,0 +1,88 @@
+"""Replaces each character by some text, and may put a prefix before each piece."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from gputok.runtime.language import I32, I64, U8, device, load_word, low_bits
+from gputok.spec import Prepend
+from gputok.stages import utf8
+from gputok.stages.rewrite import Job, build_shortcuts
+from gputok.stages.stream import ORIGIN, SKIP, START, Stream
+from gputok.structures.char_table import CharTable, build_char_table
+from gputok.structures.tensors import byte_table, ends_of, table
+from gputok.unicode.charset import CODE_POINTS
+
+_UNCHANGED = 0  # Entry 0 is the prefix, which no character maps to.
+
+
+class CharMap(NamedTuple):
+    entries: CharTable
+    offsets: I32  # Entry k is texts[offsets[k] : offsets[k + 1]].
+    texts: U8
+    shortcuts: I64
+    unless_present: int
+    first_only: int
+
+    @device
+    def restarts(self, source: Stream, at: int) -> bool:
+        return True
+
+    @device
+    def rewrite(self, job: Job, at: int, stop: int, out: int) -> tuple[int, int]:
+        source = job.source
+        prefixed = self.offsets[1] > 0 and source.opens_piece(at)
+        while at < stop and not source.marks[at] & SKIP:
+            code, size = utf8.decode(source.text, at)
+            entry, mark = self.entries.get(code), job.inherited(at)
+            if (prefixed or mark & START) and self.wants_prefix(source, at, entry):
+                out = job.put_text(out, self.texts, 0, self.offsets[1], mark, at)
+                mark &= ~START
+            if entry == _UNCHANGED:
+                out = job.put(out, load_word(source.text, at), size, mark, at)
+            else:
+                start, end = self.offsets[entry], self.offsets[entry + 1]
+                out = job.put_text(out, self.texts, start, end, mark, at)
+            at, out = job.hurry(self.shortcuts, at + size, stop, out)
+            prefixed = False
+        return at, out
+
+    @device
+    def wants_prefix(self, source: Stream, at: int, entry: int) -> bool:
+        size = self.offsets[1]
+        if size == 0 or (self.first_only and not source.marks[at] & ORIGIN):
+            return False
+        first = load_word(self.texts, self.offsets[entry]) if entry else load_word(source.text, at)
+        return (
+            not self.unless_present or (first ^ load_word(self.texts, 0)) & low_bits(8 * size) != 0
+        )
+
+
+def build_char_map(mapping: Mapping[int, str], prefix: Prepend | None) -> CharMap:
+    """With a prefix, no character may map to nothing; `unless_present` needs a one-character one."""
+    prefix = prefix or Prepend("")
+    distinct = {text: entry for entry, text in enumerate(dict.fromkeys(mapping.values()), 1)}
+    entries = np.full(CODE_POINTS, _UNCHANGED, np.int32)
+    entries[list(mapping)] = [distinct[text] for text in mapping.values()]
+    texts = [text.encode() for text in (prefix.text, *distinct)]
+    return CharMap(
+        entries=build_char_table(entries),
+        offsets=table(ends_of([len(text) for text in texts])),
+        texts=byte_table(b"".join(texts)),
+        shortcuts=build_shortcuts({code: mapping.get(code, chr(code)) for code in range(128)}),
+        unless_present=prefix.unless_present,
+        first_only=prefix.first_only,
+    )
+
+
+def compose_maps(first: Mapping[int, str], second: Mapping[int, str]) -> dict[int, str]:
+    return {**second, **{code: text.translate(second) for code, text in first.items()}}
+
+
+def map_growth(mapping: Mapping[int, str]) -> float:
+    """The most that one byte can become."""
+    ratios = (
+        len(text.encode()) / len(chr(code).encode()) for code, text in mapping.items() if text
+    )
+    return max(max(ratios, default=1), 1)

@@ -1,0 +1,197 @@
+"""The two ways in which the references apply one charsmap. They give different text."""
+
+from typing import NamedTuple
+
+from gputok.runtime.language import I64, device
+from gputok.spec import LongestCharsmap, Pattern
+from gputok.stages import utf8
+from gputok.stages.darts import Darts, Survey
+from gputok.stages.match import IN_MATCH, MATCH_BEGINS
+from gputok.stages.rewrite import INSERTED, Job, build_shortcuts
+from gputok.stages.stream import NOTE_B, ORIGIN, SKIP, TRUSTED, Stream
+from gputok.structures.hashmap import MISSING
+from gputok.structures.trie import Trie, build_trie
+
+DUMMY = NOTE_B  # On the space that ByLongestKey adds after a piece.
+_SPACE = 0x20
+_SHORT_CLUSTER = 5  # Bytes. tokenizers looks longer clusters up a character at a time.
+
+
+def _class(*names: str) -> str:
+    return "[" + "".join(rf"\p{{{name if '=' in name else 'GCB=' + name}}}" for name in names) + "]"
+
+
+# The extended grapheme clusters of more than one character (Unicode Standard Annex 29).
+_CORE = "|".join(
+    (
+        f"{_class('L')}*(?:{_class('V', 'LV')}{_class('V')}*|{_class('LVT')}){_class('T')}*",
+        f"{_class('L')}+|{_class('T')}+",
+        f"{_class('Regional_Indicator')}{{2}}",
+        rf"{_class('Pictographic')}(?:{_class('Extend')}*\u200d{_class('Pictographic')})*",
+        f"{_class('InCB=Consonant')}(?:{_class('InCB=Extend')}*{_class('InCB=Linker')}"
+        f"{_class('InCB=Extend', 'InCB=Linker')}*{_class('InCB=Consonant')})+",
+    )
+)
+_ORDINARY, _TRAILING = rf"[^{_class('Control')}\r\n]", rf"[{_class('Extend', 'SpacingMark')}\u200d]"
+CLUSTERS = Pattern(
+    rf"\r\n|{_class('Prepend')}+(?:{_CORE}|{_ORDINARY}|){_TRAILING}*"
+    rf"|(?:{_CORE}){_TRAILING}*|{_ORDINARY}{_TRAILING}+",
+    "builtin",
+)
+
+
+class ByGrapheme(NamedTuple):
+    """tokenizers: a short cluster becomes what its shortest key does, whole.
+
+    It follows a matcher of CLUSTERS. The reference hands alignments out in turn, and forgets
+    characters that are removed at the very start of a piece, so that all later ones lag behind.
+    """
+
+    darts: Darts
+    shortcuts: I64
+
+    @device
+    def restarts(self, source: Stream, at: int) -> bool:
+        before = utf8.char_start(source.text, at - 1)
+        if source.aligned or (source.marks[at] | source.marks[before]) & IN_MATCH:
+            return False
+        return self.darts.lookup(source.text, before, at, True)[0] == MISSING
+
+    @device
+    def rewrite(self, job: Job, at: int, stop: int, out: int) -> tuple[int, int]:
+        source, texts = job.source, self.darts.replacements
+        cursor = origin = at  # The next alignment to hand out, and the last.
+        first_out, inserted_at = out, MISSING
+        while at < stop and not source.marks[at] & SKIP:
+            found, end = self.next_part(source, at)
+            spare, trust = _count_chars(source, at, end), source.marks[at] & TRUSTED
+            text_end = found + 1 if found == MISSING else self.darts.replacement_end(found)
+            if found == text_end and inserted_at != MISSING and source.aligned:
+                for byte in range(inserted_at, min(out, job.limit)):
+                    job.target.origin[byte] = source.origin[cursor]
+            inserted_at = MISSING
+            while found < text_end:
+                word, size = utf8.char_word(source.text, at)
+                if found != MISSING:
+                    word, size = utf8.char_word(texts, found)
+                if spare:
+                    origin, spare = cursor, spare - 1
+                    cursor += utf8.char_size(source.text[cursor])
+                else:
+                    inserted_at = out
+                out = job.put(out, word, size, source.marks[origin] & ORIGIN | trust, origin)
+                found += size
+            at = end
+            if out > first_out:
+                for _ in range(spare):
+                    cursor += utf8.char_size(source.text[cursor])
+                at, out = job.hurry(self.shortcuts, at, stop, out)
+                cursor = cursor if source.aligned else at
+        return at, out
+
+    @device
+    def next_part(self, source: Stream, at: int) -> tuple[int, int]:
+        """The replacement, or MISSING, and the end of the cluster or character that it is for."""
+        end = char_end = at + utf8.char_size(source.text[at])
+        if source.marks[at] & MATCH_BEGINS:
+            while end - at <= _SHORT_CLUSTER:
+                if source.marks[end] & (SKIP | IN_MATCH | MATCH_BEGINS) != IN_MATCH:
+                    found = self.darts.lookup(source.text, at, end, True)[0]
+                    return found, char_end if found == MISSING else end
+                end += 1
+        return self.darts.lookup(source.text, at, char_end, True)[0], char_end
+
+
+@device
+def _count_chars(source: Stream, at: int, end: int) -> int:
+    count = 0
+    while at < end:
+        at, count = at + utf8.char_size(source.text[at]), count + 1
+    return count
+
+
+class ByLongestKey(NamedTuple):
+    """sentencepiece: the longest key wins, but user-defined pieces come first and are kept."""
+
+    darts: Darts
+    protected: Trie
+    shortcuts: I64
+    longest_protected: int
+    space_before: int
+    space_after: int
+    trims: int
+
+    @device
+    def restarts(self, source: Stream, at: int) -> bool:
+        start, reach = at, max(self.darts.longest, self.longest_protected)
+        while at - start < reach and not source.marks[start - 1] & SKIP:
+            start -= 1
+            if (
+                not utf8.is_continuation(source.text[start])
+                and self.next_key(source, start)[1] > at
+            ):
+                return False
+        return not self.space_after
+
+    @device
+    def next_key(self, source: Stream, at: int) -> tuple[int, int]:
+        """The replacement, or MISSING to keep the text, and the end."""
+        found, end = self.key_before(source, at, source.capacity)
+        for inside in range(at + utf8.char_size(source.text[at]), end):
+            if source.marks[inside] & SKIP:
+                return self.key_before(source, at, inside)
+        return found, end
+
+    @device
+    def key_before(self, source: Stream, at: int, stop: int) -> tuple[int, int]:
+        if self.longest_protected:
+            _, end = self.protected.longest_key(0, source.text, at, stop)
+            if end > at:
+                return MISSING, end
+        found, end = self.darts.lookup(source.text, at, min(stop, source.size[0] - 1), False)
+        return found, max(end, at + utf8.char_size(source.text[at]))
+
+    @device
+    def rewrite(self, job: Job, at: int, stop: int, out: int) -> tuple[int, int]:
+        source, texts = job.source, self.darts.replacements
+        if self.space_before and source.opens_piece(at):
+            out = job.put(out, _SPACE, 1, job.inherited(at), at)
+        blank = self.trims != 0
+        while at < stop and not source.marks[at] & SKIP:
+            found, end = self.next_key(source, at)
+            if found == MISSING:
+                blank &= end == at + 1 and source.text[at] == _SPACE
+                mark = job.inherited(at)
+                while at < end:
+                    out = job.put_char(out, at, mark, at)
+                    at, mark = at + utf8.char_size(source.text[at]), mark & ~ORIGIN | INSERTED
+            else:
+                text_end = self.darts.replacement_end(found)
+                blank &= text_end == found + 1 and texts[found] == _SPACE
+                out = job.put_text(out, texts, found, text_end, job.inherited(at), at)
+            at = end
+            if not blank and source.text[at] < 0x80:
+                at, out = job.hurry(self.shortcuts, at, stop, out)
+                if at > end and source.text[at] >= 0x80:  # A key may start one byte back.
+                    at, out = at - 1, out - 1
+        if self.space_after and not blank:
+            out = job.put(out, _SPACE, 1, DUMMY, utf8.char_start(source.text, at - 1))
+        return at, out
+
+
+def build_by_grapheme(survey: Survey) -> ByGrapheme:
+    return ByGrapheme(survey.darts, build_shortcuts({byte: chr(byte) for byte in survey.plain}))
+
+
+def build_by_longest_key(survey: Survey, step: LongestCharsmap) -> ByLongestKey:
+    protected = [piece.encode() for piece in step.protected]
+    plain = survey.plain - {piece[0] for piece in protected}
+    return ByLongestKey(
+        darts=survey.darts,
+        protected=build_trie(dict.fromkeys(protected, 0)),
+        shortcuts=build_shortcuts({byte: chr(byte) for byte in plain}),
+        longest_protected=max(map(len, protected), default=0),
+        space_before=step.dummy_space == "before",
+        space_after=step.dummy_space == "after",
+        trims=step.trims,
+    )

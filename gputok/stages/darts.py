@@ -1,0 +1,111 @@
+"""SentencePiece's charsmap: a double-array trie from text to its replacement.
+
+    | 4 bytes: size of the units | units, 4 bytes each | replacements, each ended by NUL |
+
+A node's children are at `base ^ byte`. A unit holds the byte that leads to it (bits 0-7), whether
+a key ends there (bit 8), and `base ^ index` (bits 10-30, shifted left by 8 if bit 9 is set). Where
+a key ends, the unit at `base` has bit 31 set and the offset of its replacement below that.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gputok.errors import FormatError
+from gputok.limits import MAX_GROWTH
+from gputok.runtime.language import I64, U8, device
+from gputok.stages import utf8
+from gputok.structures.hashmap import MISSING
+from gputok.structures.tensors import byte_table, table
+
+_VALUE = 1 << 31
+_LABEL, _ENDS_KEY = _VALUE | 0xFF, 1 << 8
+_MAX_KEY_BYTES = 256
+
+
+@device
+def _offset(unit: Any) -> Any:
+    return unit >> 10 << ((unit & 1 << 9) >> 6)
+
+
+class Darts(NamedTuple):
+    units: I64
+    count: int
+    replacements: U8
+    longest: int  # Bytes in the longest key.
+
+    @device
+    def lookup(self, text: U8, at: int, stop: int, shortest: bool) -> tuple[int, int]:
+        """Where the replacement starts and the key ends, for the longest or the shortest key."""
+        found, end, base = MISSING, at, _offset(self.units[0])
+        while at < stop and text[at] != 0 and base ^ text[at] < self.count:
+            index = base ^ text[at]
+            unit = self.units[index]
+            if unit & _LABEL != text[at]:
+                break
+            at, base = at + 1, index ^ _offset(unit)
+            if unit & _ENDS_KEY and not utf8.is_continuation(text[at]):
+                found, end = self.units[base] & ~_VALUE, at
+                if shortest:
+                    break
+        return found, end
+
+    @device
+    def replacement_end(self, start: int) -> int:
+        while self.replacements[start]:
+            start += 1
+        return start
+
+
+class Survey(NamedTuple):
+    darts: Darts
+    growth: float  # The most that one byte can become.
+    plain: frozenset[int]  # ASCII bytes that are no key and are followed by no ASCII in any.
+    inner: frozenset[int]  # Bytes that occur in a key after its first.
+
+
+def read_darts(data: bytes) -> Survey:
+    """Parses a charsmap and checks every unit that a lookup can reach."""
+    size = int.from_bytes(data[:4], "little")
+    if not data:
+        return Survey(
+            Darts(table([0], np.int64), 0, byte_table(b""), 0),
+            1,
+            frozenset(range(128)),
+            frozenset(),
+        )
+    if size < 4 or size % 4 or 4 + size > len(data):
+        raise FormatError("The charsmap is corrupt: its trie does not fit in it.")
+    units = np.frombuffer(data, "<u4", size // 4, 4).astype(np.int64)
+    texts = np.frombuffer(data[4 + size :] + b"\0", np.uint8)
+    try:
+        texts.tobytes().decode()
+    except UnicodeDecodeError:
+        raise FormatError("The charsmap is corrupt: a replacement is not UTF-8.") from None
+    index, labels = np.arange(len(units)), units & _LABEL
+    nodes = index[(labels > 0) & (labels < 256)]
+    parents, bases = nodes ^ labels[nodes], index ^ _offset(units)
+    levels = [nodes[parents == bases[0]]]
+    while len(levels[-1]):
+        if len(levels) > _MAX_KEY_BYTES:
+            raise FormatError(
+                f"The charsmap is corrupt: a key is over {_MAX_KEY_BYTES} bytes long."
+            )
+        levels.append(nodes[np.isin(parents, bases[levels[-1]])])
+
+    growth, ends = 1.0, np.flatnonzero(texts == 0)
+    for depth, level in enumerate(levels, 1):
+        leaves = bases[level[units[level] & _ENDS_KEY != 0]]
+        starts = units[leaves] & ~_VALUE if (leaves < len(units)).all() else np.array([len(texts)])
+        if (starts >= len(texts)).any() or (texts[starts] & 0xC0 == 0x80).any():
+            raise FormatError("The charsmap is corrupt: a key has no replacement.")
+        growth = max(growth, (ends[np.searchsorted(ends, starts)] - starts).max(initial=0) / depth)
+    if growth > MAX_GROWTH:
+        raise FormatError(f"The charsmap makes text over {MAX_GROWTH} times longer.")
+
+    inner = np.concatenate([levels[0][:0], *levels[1:]])
+    before_ascii = np.isin(bases[levels[0]], (inner ^ labels[inner])[labels[inner] < 128])
+    busy = labels[levels[0][before_ascii | (units[levels[0]] & _ENDS_KEY != 0)]]
+    darts = Darts(table(units, np.int64), len(units), byte_table(texts.tobytes()), len(levels) - 1)
+    plain = frozenset(range(128)) - frozenset(busy.tolist())
+    return Survey(darts, growth, plain, frozenset(labels[inner].tolist()))

@@ -1,0 +1,34 @@
+"""Replaces the matches that a "find" matcher has marked."""
+
+from typing import NamedTuple
+
+from gputok.runtime.language import U8, device
+from gputok.stages import utf8
+from gputok.stages.match import IN_MATCH, MATCH_BEGINS
+from gputok.stages.rewrite import Job
+from gputok.stages.stream import SKIP, Stream
+from gputok.structures.tensors import byte_table
+
+
+class Replacer(NamedTuple):
+    content: U8
+    size: int
+
+    @device
+    def restarts(self, source: Stream, at: int) -> bool:
+        return True
+
+    @device
+    def rewrite(self, job: Job, at: int, stop: int, out: int) -> tuple[int, int]:
+        """The content takes the place, and the alignment, of a match's last character."""
+        source = job.source
+        end = at + utf8.char_size(source.text[at])
+        if not source.marks[at] & IN_MATCH:
+            return job.copy_ascii(end, stop, job.put_char(out, at, job.inherited(at), at))
+        if source.marks[end] & (SKIP | IN_MATCH | MATCH_BEGINS) != IN_MATCH:
+            out = job.put_text(out, self.content, 0, self.size, job.inherited(at), at)
+        return end, out
+
+
+def build_replacer(content: str) -> Replacer:
+    return Replacer(byte_table(content.encode()), len(content.encode()))

@@ -1,0 +1,64 @@
+"""sentencepiece's removal of extra spaces: from both ends, and all but one of each run.
+
+    "␣a␣␣b␣"  ->  "▁a▁b"        where the first space is the dummy that the charsmap added
+
+Spaces that the charsmap put inside one replacement are INSERTED, and share the fate of its first.
+"""
+
+from typing import NamedTuple
+
+from gputok.runtime.language import I64, device
+from gputok.spec import CollapseSpaces
+from gputok.stages import utf8
+from gputok.stages.charsmap import DUMMY
+from gputok.stages.rewrite import INSERTED, Job, build_shortcuts
+from gputok.stages.stream import SKIP, Stream
+
+_SPACE = 0x20
+
+
+class Collapser(NamedTuple):
+    shortcuts: I64
+    space: int  # What a space becomes, as a word. The same character in the text is trimmed too.
+    size: int
+    space_before: int
+
+    @device
+    def is_blank(self, source: Stream, at: int) -> bool:
+        word = utf8.char_word(source.text, at)[0]
+        return (word == _SPACE or word == self.space) and not source.marks[at] & SKIP
+
+    @device
+    def restarts(self, source: Stream, at: int) -> bool:
+        return not self.is_blank(source, utf8.char_start(source.text, at - 1))
+
+    @device
+    def rewrite(self, job: Job, at: int, stop: int, out: int) -> tuple[int, int]:
+        source, end = job.source, at
+        while self.is_blank(source, end):
+            end += utf8.char_size(source.text[end])
+        if end == at:
+            out = job.put_char(out, at, job.inherited(at), at)
+            return job.hurry(self.shortcuts, at + utf8.char_size(source.text[at]), stop, out)
+        if source.marks[end] & SKIP:
+            if source.marks[end - 1] & DUMMY:
+                out = job.put(out, self.space, self.size, 0, end - 1)
+            return end, out
+        dropping, after_space = False, source.opens_piece(at) and not self.space_before
+        while at < end:
+            is_space = source.text[at] == _SPACE
+            dropping = is_space and (dropping if source.marks[at] & INSERTED else after_space)
+            if not dropping:
+                out = job.put(out, self.space, self.size, job.inherited(at), at)
+            at, after_space = at + utf8.char_size(source.text[at]), is_space
+        return job.hurry(self.shortcuts, at, stop, out)
+
+
+def build_collapser(step: CollapseSpaces) -> Collapser:
+    space = step.space.encode()
+    return Collapser(
+        shortcuts=build_shortcuts({byte: chr(byte) for byte in range(128) if byte != _SPACE}),
+        space=int.from_bytes(space, "little"),
+        size=len(space),
+        space_before=step.dummy_space == "before",
+    )
