@@ -1,0 +1,30 @@
+"""Text to tensors of token ids, on CUDA or the CPU, exactly as the reference tokenizers give them."""
+
+from gputok.batch import Batch
+from gputok.collate.padding import attention_mask, pad_sequences
+from gputok.decoders.stream import DecodeStream
+from gputok.errors import GputokError, IncompleteSequenceError, UnsupportedError
+from gputok.loader import PackedLoader
+from gputok.normalized import NormalizedString, Regex
+from gputok.ragged import Ragged
+from gputok.text import Text
+from gputok.tokenizer import Tokenizer
+
+__version__ = "1.0.0"
+__all__ = [
+    "Batch",
+    "CorpusDataset",
+    "DecodeStream",
+    "GputokError",
+    "IncompleteSequenceError",
+    "NormalizedString",
+    "PackedLoader",
+    "Ragged",
+    "Regex",
+    "Text",
+    "Tokenizer",
+    "UnsupportedError",
+    "attention_mask",
+    "pad_sequences",
+    "tokenize_corpus",
+]

@@ -1,0 +1,98 @@
+"""A tokenizer's assignable attributes: special tokens, sides, length and chat template."""
+
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
+
+from gputok.collate.options import Context
+from gputok.errors import InvalidTypeError, InvalidValueError, check_choice, check_count
+from gputok.formats.settings import ROLES, Settings
+from gputok.vocabulary import Vocabulary
+
+Value = TypeVar("Value")
+ASSIGNABLE = (
+    *ROLES,
+    *(f"{role}_id" for role in ROLES),
+    "padding_side",
+    "truncation_side",
+    "model_max_length",
+    "chat_template",
+)
+
+
+class _Setting(Generic[Value]):
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, owner: "Attributes", kind: type | None = None) -> Value:
+        return self if owner is None else owner._read(self.name)
+
+    def __set__(self, owner: "Attributes", value: Value | None) -> None:
+        owner._assign(self.name, value)
+
+
+class Attributes:
+    bos_token = _Setting[str | None]()
+    eos_token = _Setting[str | None]()
+    unk_token = _Setting[str | None]()
+    pad_token = _Setting[str | None]()
+    cls_token = _Setting[str | None]()
+    sep_token = _Setting[str | None]()
+    mask_token = _Setting[str | None]()
+    bos_token_id = _Setting[int | None]()
+    eos_token_id = _Setting[int | None]()
+    unk_token_id = _Setting[int | None]()
+    pad_token_id = _Setting[int]()  # Always the id that padding uses: pad's, else eos, else 0.
+    cls_token_id = _Setting[int | None]()
+    sep_token_id = _Setting[int | None]()
+    mask_token_id = _Setting[int | None]()
+    padding_side = _Setting[str]()
+    truncation_side = _Setting[str]()
+    model_max_length = _Setting[int | None]()
+    chat_template = _Setting[str | dict[str, str] | None]()
+
+    _vocabulary: Vocabulary
+    # Replaced whole, so that a call in another thread sees the old settings or the new. The dict
+    # holds the plans that were made from them.
+    _state: tuple[Context, dict[Any, Any]]
+
+    def _adopt(self, settings: Settings) -> None:
+        def first_id(*tokens: str | None) -> int | None:
+            return next(
+                (self._vocabulary.ids[token] for token in tokens if token is not None), None
+            )
+
+        bos_id = first_id(settings.bos_token, settings.cls_token)
+        eos_id = first_id(settings.eos_token, settings.sep_token)
+        pad_id = first_id(settings.pad_token, settings.eos_token) or 0
+        self._state = Context(self._vocabulary.spec, settings, bos_id, eos_id, pad_id), {}
+
+    def _read(self, name: str) -> Any:
+        context = self._state[0]
+        if name == "pad_token_id":
+            return context.pad_id
+        if not name.endswith("_id"):
+            return getattr(context.settings, name)
+        token = getattr(context.settings, name.removesuffix("_id"))
+        return None if token is None else self._vocabulary.ids[token]
+
+    def _assign(self, name: str, value: Any) -> None:
+        if name.endswith("_side"):
+            check_choice(name, value, "right", "left")
+        elif value is None:
+            pass
+        elif name == "model_max_length":
+            value = check_count(name, value, least=1)
+        elif name.endswith("_id"):
+            index, ids = check_count(name, value), self._vocabulary.ids
+            value = next((token for token, known in reversed(ids.items()) if known == index), None)
+            if value is None:
+                raise InvalidValueError(
+                    f"{name}={index} is not in this vocabulary of size {self._vocabulary.size}."
+                )
+        elif not isinstance(value, str | Mapping if name == "chat_template" else str):
+            raise InvalidTypeError(f"{name} must be a string, not {type(value).__name__}.")
+        elif name in ROLES and value not in self._vocabulary.ids:
+            raise InvalidValueError(
+                f"{value!r} is not in the vocabulary. Add it first: tok = tok.with_tokens([{value!r}], special=True)."
+            )
+        self._adopt(self._state[0].settings._replace(**{name.removesuffix("_id"): value}))

@@ -1,0 +1,56 @@
+"""What a call returns."""
+
+from typing import Any
+
+import torch
+
+from gputok.engine.text_runner import BAD_OFFSETS
+from gputok.errors import InvalidValueError
+from gputok.stages.stream import INVALID_OFFSETS, INVALID_TEXT
+
+_FAILURES = {INVALID_TEXT: "The text is not valid UTF-8.", INVALID_OFFSETS: BAD_OFFSETS}
+_OUTGROWN = 'The normalised text outgrew its buffers. Use padding="longest", which can retry.'
+
+
+class Batch(dict[str, Any]):
+    """A dict of `[rows, length]` tensors whose keys are also attributes: `model(**batch)`."""
+
+    # After a call that did not synchronise: one int64 on the device, nonzero if the input was bad.
+    status: torch.Tensor | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self:
+            return self[name]
+        raise AttributeError(f"This Batch has no {name!r}. It has: {', '.join(self)}.")
+
+    def to(self, device: Any, non_blocking: bool = False) -> "Batch":
+        """A new batch on another device."""
+        return self._map(lambda tensor: tensor.to(torch.device(device), non_blocking=non_blocking))
+
+    def pin_memory(self) -> "Batch":
+        return self._map(torch.Tensor.pin_memory)
+
+    def _map(self, change: Any) -> "Batch":
+        changed = Batch(
+            {k: change(v) if isinstance(v, torch.Tensor) else v for k, v in self.items()}
+        )
+        changed.status = self.status
+        return changed
+
+    def word_ids(self, batch_index: int = 0) -> list[int | None]:
+        """The word that each token of a row came from. Needs `return_word_ids=True`."""
+        return self._listed("word_ids", batch_index)
+
+    def sequence_ids(self, batch_index: int = 0) -> list[int | None]:
+        """0 or 1 for each token of a row, by its text. Needs `return_sequence_ids=True`."""
+        return self._listed("sequence_ids", batch_index)
+
+    def _listed(self, name: str, row: int) -> list[int | None]:
+        if name not in self:
+            raise InvalidValueError(f"Pass return_{name}=True to the tokenizer to get {name}.")
+        return [None if value < 0 else value for value in self[name][row].tolist()]
+
+    def raise_for_status(self) -> None:
+        """Raises if a call that did not synchronise met bad input, and so gave only padding."""
+        if self.status is not None and (status := int(self.status)):
+            raise InvalidValueError(_FAILURES.get(status, _OUTGROWN))

@@ -1,0 +1,1 @@
+"""Conversations to text, and that text to a batch."""

@@ -1,0 +1,84 @@
+"""The optional tensors of a batch."""
+
+import torch
+
+from gputok.batch import Batch
+from gputok.collate.options import Plan
+from gputok.decoders.gather import IGNORED_ID
+from gputok.engine.layout import Matrix, layout_of, pad
+from gputok.engine.request import (
+    CHAR_END,
+    CHAR_START,
+    LEADING_BLANKS,
+    TRAILING_BLANKS,
+    WORD,
+    Tokens,
+)
+from gputok.runtime.schedule import Schedule
+from gputok.spec import FIRST_TEXT, Slot
+
+MASK_EXTRAS = frozenset(("position_ids", "length", "labels"))  # These need only ids and mask.
+
+
+def add_mask_extras(batch: Batch, ids: torch.Tensor, mask: torch.Tensor, plan: Plan) -> None:
+    if "position_ids" in plan.extras:
+        batch["position_ids"] = (mask.cumsum(1, dtype=mask.dtype) - 1) * mask
+    if "length" in plan.extras:
+        batch["length"] = mask.sum(1, dtype=mask.dtype)
+    if "labels" in plan.extras:
+        batch["labels"] = labels_of(ids, mask != 0)
+
+
+def labels_of(ids: torch.Tensor, learnt: torch.Tensor) -> torch.Tensor:
+    return torch.where(learnt, ids.long(), IGNORED_ID)
+
+
+def add_token_extras(
+    batch: Batch,
+    tokens: Tokens,
+    matrix: Matrix,
+    plan: Plan,
+    trims: tuple[bool, ...],
+    schedule: Schedule,
+) -> None:
+    """Pads a second time, with each token's index for its id and its text's number for its kind."""
+    count = 0 if tokens.details is None else len(tokens.details)
+    slots = tuple(
+        Slot(0) if slot.id >= 0 else Slot(slot.id, 1 + (slot.id != FIRST_TEXT))
+        for slot in plan.frame.slots
+    )
+    if tokens.details is not None:
+        tokens = tokens._replace(ids=torch.arange(count, dtype=torch.int32, device=schedule.device))
+    layout = layout_of(tokens, plan.frame._replace(slots=slots), tokens.rows, schedule)
+    places = pad(layout, matrix.width, 0, plan.pad_left, plan.dtype, True, schedule)
+    texts = places.kinds - 1
+    if "sequence_ids" in plan.extras:
+        batch["sequence_ids"] = texts
+    if "special_tokens_mask" in plan.extras:
+        batch["special_tokens_mask"] = (texts < 0).to(plan.dtype)
+    if tokens.details is None:
+        return
+    nothing = tokens.details.new_zeros(1, tokens.details.shape[1])
+    nothing[0, WORD] = -1
+    details = torch.cat([tokens.details, nothing])[torch.where(texts < 0, count, places.ids)].to(
+        plan.dtype
+    )
+    if "word_ids" in plan.extras:
+        batch["word_ids"] = details[..., WORD].contiguous()
+    if "offset_mapping" in plan.extras:
+        is_first = texts != torch.nn.functional.pad(texts, (1, 0), value=-1)[:, :-1]
+        batch["offset_mapping"] = _trimmed_offsets(details, is_first, trims)
+
+
+def _trimmed_offsets(
+    details: torch.Tensor, is_first: torch.Tensor, trims: tuple[bool, ...]
+) -> torch.Tensor:
+    """A first token may keep one space, since the pre-tokenizer may have put it there."""
+    start, end, leading, trailing = (
+        details[..., k] for k in (CHAR_START, CHAR_END, LEADING_BLANKS, TRAILING_BLANKS)
+    )
+    for keeps_prefix in trims:
+        kept = (is_first | (start == 0)) & (leading == 1) & keeps_prefix
+        start = torch.minimum(start + leading * ~kept, end)
+        end = torch.where(end >= trailing, torch.maximum(end - trailing, start), end)
+    return torch.stack([start, end], dim=-1)

@@ -1,0 +1,94 @@
+"""`torch.ops.gputok.encode_padded`: from a `Text` on the device to padded ids, with no read-back.
+
+It can be captured in a CUDA graph, and traced by `torch.compile(fullgraph=True)`.
+"""
+
+import itertools
+import weakref
+
+import torch
+
+from gputok.engine.engine import Engine
+from gputok.engine.layout import Frame, layout_of, pad
+from gputok.engine.request import Request, Tokens
+from gputok.engine.text_runner import Slice
+from gputok.errors import InvalidValueError
+from gputok.spec import Slot
+from gputok.text import Text
+
+Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
+
+_library = torch.library.Library("gputok", "DEF")
+_library.define(
+    "encode_padded(Tensor data, Tensor offsets, int engine, int specials, int[] slots, int width, "
+    "int limit, bool keep_end, int pad_id, bool pad_left, bool has_types, ScalarType dtype) "
+    "-> (Tensor ids, Tensor mask, Tensor types, Tensor status)"
+)
+_engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
+_handles = itertools.count()
+
+
+def register(engine: Engine) -> int:
+    """The number by which the operator knows an engine, for as long as that lives."""
+    handle = next(_handles)
+    _engines[handle] = engine
+    return handle
+
+
+def _encode_padded(
+    data: torch.Tensor,
+    offsets: torch.Tensor,
+    handle: int,
+    specials: int,
+    slots: list[int],
+    width: int,
+    limit: int,
+    keep_end: bool,
+    pad_id: int,
+    pad_left: bool,
+    has_types: bool,
+    dtype: torch.dtype,
+) -> Tensors:
+    engine, text = _engines.get(handle), Text(data, offsets)
+    frame = Frame(tuple(map(Slot, slots[::2], slots[1::2])), limit, keep_end)
+    texts = [slot.id for slot in frame.slots if slot.id < 0]
+    if not engine or text.device != engine.schedule.device:
+        raise InvalidValueError(
+            "The tokenizer no longer exists, or is on another device than the text."
+        )
+    if texts != [Frame().slots[0].id] or not 0 <= limit <= width - len(frame.slots) + 1:
+        raise InvalidValueError(
+            "The template must hold one text, and fit the width with `limit` tokens of it."
+        )
+    engine.check_process()
+    schedule = engine.schedule
+
+    def finish(tokens: Tokens, state: torch.Tensor) -> Tensors:
+        layout, status = (
+            layout_of(tokens, frame, tokens.rows, schedule),
+            schedule.empty(1, torch.int64),
+        )
+        matrix = pad(layout, width, pad_id, pad_left, dtype, has_types, schedule, state, status)
+        return (
+            matrix.ids,
+            matrix.mask,
+            matrix.kinds if has_types else matrix.ids.new_empty(0),
+            status,
+        )
+
+    return engine.plain.run_blind(
+        Slice(text.data, text.offsets, len(data)), Request(specials), finish
+    )
+
+
+def _shapes(data: torch.Tensor, offsets: torch.Tensor, *arguments: object) -> Tensors:
+    width, has_types, dtype = arguments[3], arguments[-2], arguments[-1]
+    shape = offsets.shape[0] - 1, width
+    ids, mask, types = (
+        data.new_empty(size, dtype=dtype) for size in (shape, shape, shape if has_types else (0,))
+    )  # type: ignore[call-overload]
+    return ids, mask, types, offsets.new_empty(1, dtype=torch.int64)
+
+
+_library.impl("encode_padded", _encode_padded, "CompositeExplicitAutograd")
+_library.impl("encode_padded", _shapes, "Meta")

@@ -1,0 +1,133 @@
+"""Decides which tokens of which text go into each row: words, pairs, truncation and windows.
+
+Nothing is moved here. Only the starts and ends change, by tensor operations on their device.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gputok.collate.options import Plan
+from gputok.engine.inputs import as_list
+from gputok.engine.request import NO_LIMIT, WORD, Tokens
+from gputok.errors import InvalidTypeError, InvalidValueError
+
+
+def flatten_words(rows: Any) -> tuple[list[str], list[int]]:
+    """All the words, and how many each row has. One list of words is one row."""
+    rows = as_list(rows)
+    rows = [rows] if rows and isinstance(rows[0], str) else rows
+    for number, row in enumerate(rows):
+        if (
+            isinstance(row, str)
+            or not hasattr(row, "__len__")
+            or not all(isinstance(word, str) for word in row)
+        ):
+            raise InvalidTypeError(
+                f"With is_split_into_words, row {number} must be a list of strings: {row!r:.60}"
+            )
+    return [word for row in rows for word in row], [len(row) for row in rows]
+
+
+def group_words(words: Tokens, counts: Sequence[int]) -> Tokens:
+    """Rows from words, whose tokens must lie end to end."""
+    device = words.ids.device
+    sizes = torch.tensor(counts, dtype=torch.int64, device=device)
+    last = sizes.cumsum(0)
+    edges = torch.cat([words.starts.new_zeros(1), words.ends[: words.rows]])
+    if words.details is not None:
+        numbers = torch.arange(words.rows, device=device) - (last - sizes).repeat_interleave(sizes)
+        words.details[:, WORD] = numbers.repeat_interleave(edges.diff())
+    return Tokens(words.ids, edges[last - sizes], edges[last], len(counts), None, words.details)
+
+
+def side_by_side(first: Tokens, second: Tokens) -> Tokens:
+    """One `Tokens` whose second half holds the second text of each pair."""
+    if first.rows != second.rows:
+        raise InvalidValueError(
+            f"text has {first.rows} rows but text_pair has {second.rows}. They must be as many."
+        )
+    shift = len(first.ids)
+    return Tokens(
+        ids=torch.cat([first.ids, second.ids]),
+        starts=torch.cat([first.starts, second.starts + shift]),
+        ends=torch.cat([first.ends, second.ends + shift]),
+        rows=first.rows,
+        details=None
+        if first.details is None or second.details is None
+        else torch.cat([first.details, second.details]),
+    )
+
+
+def fit(tokens: Tokens, plan: Plan) -> tuple[Tokens, torch.Tensor]:
+    """Truncates, or cuts into windows. Also returns the input row that each output row is from."""
+    starts, ends = (
+        edges.view(1 + plan.pair, tokens.rows) for edges in (tokens.starts, tokens.ends)
+    )
+    lengths, samples = ends - starts, torch.arange(tokens.rows, device=starts.device)
+    if plan.budget == NO_LIMIT:
+        return tokens, samples
+    kept, skipped = _shares(lengths, plan), torch.zeros_like(lengths)
+    if "overflow_to_sample_mapping" in plan.extras:
+        samples, skipped = _windows(lengths, kept, plan.stride)
+        starts, ends, kept = starts[:, samples], ends[:, samples], kept[:, samples]
+    if plan.frame.keep_end:
+        starts, ends = torch.maximum(starts, ends - skipped - kept), ends - skipped
+    else:
+        starts, ends = starts + skipped, torch.minimum(ends, starts + skipped + kept)
+    return Tokens(
+        tokens.ids, starts.ravel(), ends.ravel(), len(samples), None, tokens.details
+    ), samples
+
+
+def _shares(lengths: torch.Tensor, plan: Plan) -> torch.Tensor:
+    """[text, row]: how many tokens of each text fit in a row."""
+    budget = plan.budget
+    if not plan.pair or not budget:
+        return lengths.clamp(max=budget)
+    first, second = lengths
+    if plan.strategy == "longest_first":
+        # Half each, with an odd token for the longer; but the other's spare room is free to use.
+        half = (budget + (first > second)) // 2
+        first = torch.minimum(first, torch.maximum(half, budget - second))
+        return torch.stack([first, torch.minimum(second, budget - first)])
+    cut = int(plan.strategy == "only_second")
+    kept = lengths.clone()
+    kept[cut] = torch.minimum(lengths[cut], budget - lengths[1 - cut])
+    _refuse_any(
+        (kept[cut] < 1) & (first + second > budget),
+        f"the text that {plan.strategy!r} keeps whole leaves no room for the other. "
+        'Raise max_length, or use truncation="longest_first".',
+    )
+    return kept
+
+
+def _windows(
+    lengths: torch.Tensor, kept: torch.Tensor, stride: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each window's input row, and [text, window]: how many tokens come before it."""
+    spare, step = lengths - kept, kept - stride
+    _refuse_any(
+        ((spare > 0) & (step < 1)).any(0),
+        f"a window has no more than stride={stride} tokens of a text. Lower stride or raise max_length.",
+    )
+    counts = 1 - (-spare // step.clamp(min=1))
+    totals = counts.prod(0)
+    samples = torch.repeat_interleave(totals)
+    number = (
+        torch.arange(len(samples), device=samples.device) - (totals.cumsum(0) - totals)[samples]
+    )
+    if len(lengths) == 1:
+        return samples, number * step[:, samples]
+    # The reference's order: (0, 0), then (1, 0), (1, 1)... (2, 0)..., and last (0, 1), (0, 2)...
+    total, seconds = totals[samples], counts[1, samples]
+    cell = torch.where(number > total - seconds, number - total + seconds, number + seconds - 1) * (
+        number > 0
+    )
+    return samples, torch.stack([cell // seconds, cell % seconds]) * step[:, samples]
+
+
+def _refuse_any(faulty: torch.Tensor, problem: str) -> None:
+    if faulty.any():
+        raise InvalidValueError(f"In row {int(faulty.nonzero()[0])}, {problem}")

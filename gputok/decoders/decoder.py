@@ -1,0 +1,110 @@
+"""Decodes rows of ids."""
+
+import functools
+from collections.abc import Iterable
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from gputok.decoders.chains import PieceChain, StepChain
+from gputok.decoders.gather import (
+    DROPPED,
+    IGNORED_ID,
+    KEPT,
+    SILENT,
+    UNKNOWN,
+    Rows,
+    Surfaces,
+    gather,
+)
+from gputok.errors import IncompleteSequenceError, InvalidValueError, check_choice
+from gputok.spec import PieceDecoder, Spec
+from gputok.vocabulary import Vocabulary
+
+
+class Decoder:
+    def __init__(self, spec: Spec, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self.chain = (
+            PieceChain(spec.decoder, vocabulary.tokens)
+            if isinstance(spec.decoder, PieceDecoder)
+            else StepChain(spec.decoder)
+        )
+        self.fates = functools.cache(self._fates)
+
+    @functools.cached_property
+    def surfaces(self) -> Surfaces | None:
+        return self.chain.surfaces([token or "" for token in self.vocabulary.tokens])
+
+    def _fates(self, skip_special_tokens: bool, unknown_ids: str) -> torch.Tensor:
+        check_choice("unknown_ids", unknown_ids, "raise", "skip")
+        unknown = UNKNOWN if unknown_ids == "raise" else DROPPED
+        fates = np.array(
+            [unknown if token is None else KEPT for token in (*self.vocabulary.tokens, None)],
+            np.uint8,
+        )
+        if skip_special_tokens:
+            fates[self.vocabulary.special_ids] = DROPPED
+        fates[list(self.chain.silent)] = SILENT
+        return torch.from_numpy(fates)
+
+    def tokens_of(self, ids: Iterable[int], fates: torch.Tensor, row: int = 0) -> list[str]:
+        tokens, fate_of, kept = self.vocabulary.tokens, fates.numpy().data, []
+        for index in ids:
+            fate = fate_of[index if 0 <= index < len(tokens) else -1]
+            if fate == UNKNOWN and index != IGNORED_ID:
+                raise self._unknown(index, row)
+            if fate in (KEPT, SILENT):
+                kept.append(tokens[index] or "")
+        return kept
+
+    def _unknown(self, index: int, row: int) -> InvalidValueError:
+        return InvalidValueError(
+            f"Row {row} has the id {index}, which is not in this vocabulary of size "
+            f'{len(self.vocabulary.tokens)}. Pass unknown_ids="skip" to leave such ids out.'
+        )
+
+    def decode(
+        self,
+        ids: np.ndarray,
+        offsets: np.ndarray,
+        skip_special_tokens: bool,
+        errors: str,
+        unknown_ids: str,
+    ) -> list[str]:
+        """Both arrays are contiguous int64, and the offsets have been checked."""
+        check_choice("errors", errors, "replace", "strict")
+        fates = self.fates(bool(skip_special_tokens), unknown_ids)
+
+        def slowly(row: int) -> str:
+            tokens = self.tokens_of(ids[offsets[row] : offsets[row + 1]].tolist(), fates, row)
+            try:
+                return self.chain.decode_tokens(tokens, errors)
+            except UnicodeDecodeError:
+                raise IncompleteSequenceError(
+                    f'The ids of row {row} stop inside a character. Pass errors="replace", or use decode_stream.'
+                ) from None
+
+        if not self.surfaces:
+            return [slowly(row) for row in range(len(offsets) - 1)]
+        rows = Rows(torch.from_numpy(ids), torch.from_numpy(offsets), len(offsets) - 1, fates)
+        data, ends = gather(self.surfaces, rows)
+        if ends[0] < 0:
+            at = -1 - ends[0]
+            raise self._unknown(int(ids[at]), int(np.searchsorted(offsets, at, "right")) - 1)
+        lenient = errors if self.chain.replaces_like_python else "strict"
+        texts, faulty = [], []
+        for start, end in pairwise(ends):
+            try:
+                texts.append(str(data[start:end], "utf-8", lenient))
+            except UnicodeDecodeError:
+                faulty.append(len(texts))
+                texts.append("")
+        try:
+            texts = self.chain.finish(texts, errors)
+        except UnicodeDecodeError:
+            faulty = list(range(len(texts)))
+        for row in faulty:
+            texts[row] = slowly(row)
+        return texts

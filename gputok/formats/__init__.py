@@ -1,0 +1,1 @@
+"""Reads each file format into a `Spec`. Nothing here imports torch."""

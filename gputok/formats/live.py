@@ -1,0 +1,71 @@
+"""Sources from other libraries' objects. They are only read, never asked to encode."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from gputok.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from gputok.formats.checks import read_file
+from gputok.formats.settings import ROLES, Settings, settings_from
+from gputok.formats.source import Source
+from gputok.formats.tiktoken_ranks import write_ranks
+
+
+def from_sentencepiece(model: Any) -> Source:
+    serialize = getattr(model, "serialized_model_proto", None) or getattr(
+        model, "SerializeToString", None
+    )
+    if not serialize:
+        raise InvalidTypeError(
+            f"Expected a SentencePieceProcessor or a ModelProto, not {type(model).__name__}. For a path, use from_file."
+        )
+    before, after = (
+        [getattr(model, f"{end}_id")()] if getattr(model, f"_add_{end}", False) else []
+        for end in ("bos", "eos")
+    )
+    return Source(
+        "sentencepiece", serialize() or b"", "The SentencePiece model", before=before, after=after
+    )
+
+
+def from_tiktoken(
+    encoding: Any, pattern: str | None, special_tokens: Mapping[str, int] | None
+) -> Source:
+    if hasattr(encoding, "_mergeable_ranks"):
+        name, data = encoding.name, write_ranks(encoding._mergeable_ranks)
+        pattern = encoding._pat_str if pattern is None else pattern
+        special_tokens = encoding._special_tokens if special_tokens is None else special_tokens
+    elif isinstance(encoding, str | os.PathLike):
+        name, data = str(encoding), read_file(encoding)
+    else:
+        raise InvalidTypeError(
+            f"Expected a tiktoken.Encoding or a rank file's path, not {type(encoding).__name__}."
+        )
+    if not isinstance(pattern, str):
+        raise InvalidValueError(
+            f"{name}: a rank file does not hold its split pattern. Pass pattern=."
+        )
+    if not isinstance(special_tokens, Mapping | None):
+        raise InvalidTypeError("special_tokens must map each token to its id.")
+    return Source(
+        "tiktoken", data, name, pattern=pattern, special_tokens=dict(special_tokens or {})
+    )
+
+
+def from_transformers(tokenizer: Any) -> tuple[Source, Settings]:
+    name, backend = type(tokenizer).__name__, getattr(tokenizer, "backend_tokenizer", tokenizer)
+    if not hasattr(backend, "to_str"):
+        if hasattr(tokenizer, "get_vocab"):
+            raise UnsupportedError(
+                f"{name} is not backed by tokenizers: its rules are Python code."
+            )
+        raise InvalidTypeError(f"Expected a transformers or tokenizers tokenizer, not {name}.")
+    try:
+        data = backend.to_str().encode()
+    except Exception as error:  # tokenizers raises nothing more specific.
+        raise UnsupportedError(f"{name} has a component written in Python: {error}") from error
+    names = *ROLES, *Settings._fields, "model_input_names"
+    config = {key: getattr(tokenizer, key, None) for key in names}
+    if backend is tokenizer:
+        config["split_special_tokens"] = getattr(backend, "encode_special_tokens", None)
+    return Source("tokenizers", data, name, exact_floats=True), settings_from(config)

@@ -1,0 +1,57 @@
+"""Tokens by id, and ids by token."""
+
+import functools
+from typing import Any
+
+from gputok import spec as specs
+from gputok.engine.pipeline import matched_texts
+from gputok.spec import Spec
+
+
+class Vocabulary:
+    def __init__(self, spec: Spec) -> None:
+        self.spec, self.size = spec, spec.vocab_size
+        self.special_tokens = [token.content for token in spec.added_tokens if token.special]
+
+    @functools.cached_property
+    def tokens(self) -> list[str | None]:
+        """None at a gap in the ids. As in the reference, a normalised token reads normalised."""
+        tokens = list(map(self.spec.tokens.get, range(self.size)))
+        for group in matched_texts(self.spec):
+            for text, token in group:
+                tokens[token.id] = text
+        return tokens
+
+    @functools.cached_property
+    def ids(self) -> dict[str, int]:
+        shared = {} if isinstance(self.spec.decoder, specs.PieceDecoder) else self.spec.model.vocab
+        listed = {token: index for index, token in self.spec.tokens.items()}
+        return {**shared, **listed, **{token.content: token.id for token in self.spec.added_tokens}}
+
+    @functools.cached_property
+    def special_ids(self) -> list[int]:
+        special = set(self.special_tokens)
+        return [token.id for token in self.spec.added_tokens if self.tokens[token.id] in special]
+
+
+def model_details(model: specs.Model) -> dict[str, Any]:
+    def details(kind: str, *names: str) -> dict[str, Any]:
+        return {"model_type": kind, **{name: getattr(model, name) for name in names}}
+
+    match model:
+        case specs.BpeModel():
+            names = (
+                "dropout",
+                "unk_token",
+                "continuing_subword_prefix",
+                "end_of_word_suffix",
+                "fuse_unk",
+            )
+            return details("bpe", *names) | {"byte_fallback": bool(model.byte_ids)}
+        case specs.WordPieceModel():
+            return details(
+                "wordpiece", "unk_token", "continuing_subword_prefix", "max_input_chars_per_word"
+            )
+        case specs.WordLevelModel():
+            return details("wordlevel", "unk_token")
+    return details("unigram", "min_score")
