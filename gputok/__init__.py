@@ -2,6 +2,8 @@
 
 from gputok.batch import Batch
 from gputok.collate.padding import attention_mask, pad_sequences
+from gputok.corpus.dataset import CorpusDataset
+from gputok.corpus.run import tokenize_corpus
 from gputok.decoders.stream import DecodeStream
 from gputok.errors import GputokError, IncompleteSequenceError, UnsupportedError
 from gputok.loader import PackedLoader

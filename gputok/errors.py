@@ -1,5 +1,6 @@
 """Every error that gputok raises. Each is also the built-in that a caller would catch."""
 
+import importlib.util
 import operator
 from typing import SupportsIndex
 
@@ -60,3 +61,8 @@ def check_count(name: str, value: object, least: int = 0) -> int:
     if not least <= operator.index(value) < 1 << 62:
         raise InvalidValueError(f"{name} must be at least {least} and below 2**62, not {value}.")
     return operator.index(value)
+
+
+def check_installed(module: str, extra: str) -> None:
+    if not importlib.util.find_spec(module):
+        raise MissingExtraError(f"This needs {module}: install gputok with its `{extra}` extra.")

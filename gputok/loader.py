@@ -2,8 +2,6 @@
 
 import contextlib
 import copy
-import queue
-import threading
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
@@ -19,11 +17,11 @@ from gputok.errors import (
     UnsupportedError,
     check_count,
 )
+from gputok.runtime.background import ahead
 from gputok.tokenizer import Tokenizer
 
 STATE_VERSION = 1
 _GROUP_CHARS, _GROUP_TEXTS = 1 << 20, 1 << 14  # The most that is tokenized at once.
-_PREFETCHED_GROUPS = 2
 
 
 class _Place(NamedTuple):
@@ -61,10 +59,8 @@ class PackedLoader:
         world_size: int = 1,
         **options: Any,
     ) -> None:
-        if (
-            isinstance(texts, str | bytes)
-            or (not isinstance(texts, Iterable)
-            and not hasattr(texts, "__getitem__"))
+        if isinstance(texts, str | bytes) or (
+            not isinstance(texts, Iterable) and not hasattr(texts, "__getitem__")
         ):
             raise InvalidTypeError(
                 f"texts must be an iterable of strings, not {type(texts).__name__}."
@@ -131,7 +127,7 @@ class PackedLoader:
         return self._yield_batches(self._place)
 
     def _yield_batches(self, start: _Place) -> Iterator[Batch]:
-        with contextlib.closing(_in_background(self._groups(start))) as groups:
+        with contextlib.closing(ahead(self._groups(start))) as groups:
             for tensors, places, ready in groups:
                 if ready:
                     stream = torch.cuda.current_stream(self._tok.device)
@@ -210,32 +206,3 @@ class PackedLoader:
         return rows.ids, torch.zeros_like(rows.ids, dtype=torch.bool).index_fill_(
             0, rows.offsets[:-1], True
         )
-
-
-def _in_background(items: Iterator[Any]) -> Any:
-    """A generator of the same items, which a thread makes a little ahead."""
-    made: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
-    room, closed = threading.Semaphore(_PREFETCHED_GROUPS), threading.Event()
-
-    def produce() -> None:
-        try:
-            while room.acquire() and not closed.is_set():
-                made.put((next(items), None))
-        except BaseException as error:
-            made.put((None, error))
-
-    thread = threading.Thread(target=produce, name="gputok-loader", daemon=True)
-    thread.start()
-    try:
-        while True:
-            item, error = made.get()
-            if isinstance(error, StopIteration):
-                return
-            if error:
-                raise error
-            room.release()
-            yield item
-    finally:
-        closed.set()
-        room.release()
-        thread.join(timeout=10)  # So that it is done with the source, unless that has stalled.

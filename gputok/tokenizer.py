@@ -13,7 +13,7 @@ from gputok.collate.options import CALL_OPTIONS, ENCODING_OPTIONS, Plan, make_pl
 from gputok.collate.packing import pack_batch, pack_rows
 from gputok.decoders.stream import DecodeStream
 from gputok.engine.engine import TrustedText
-from gputok.errors import InvalidTypeError, InvalidValueError, MissingExtraError
+from gputok.errors import InvalidTypeError, InvalidValueError, check_installed
 from gputok.loading import Loadable
 from gputok.normalized import NormalizedString, normalized_by
 from gputok.ragged import Ragged, as_ragged, flat_ids
@@ -210,12 +210,9 @@ class Tokenizer(Loadable):
 
     def as_transformers(self) -> Any:
         """A `PreTrainedTokenizerBase` that runs on these kernels, with transformers' defaults."""
-        try:
-            from gputok.integrations.transformers import GputokTokenizer
-        except ModuleNotFoundError as error:
-            raise MissingExtraError(
-                "as_transformers needs gputok's `transformers` extra."
-            ) from error
+        check_installed("transformers", "transformers")
+        from gputok.integrations.transformers import GputokTokenizer
+
         return GputokTokenizer(self)
 
     @property

@@ -22,6 +22,23 @@ def write_ranks(ranks: Mapping[bytes, int]) -> bytes:
     return b"".join(b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in ordered)
 
 
+def read_ranks(data: bytes) -> dict[bytes, int]:
+    reject_stand_ins(data)
+    ranks = {}
+    for number, line in enumerate(data.removeprefix(BOM).splitlines(), 1):
+        try:
+            if fields := line.split():
+                token, rank = fields
+                ranks[b"" if token == b"=" else binascii.a2b_base64(token, strict_mode=True)] = int(
+                    rank
+                )
+        except ValueError:
+            raise FormatError(
+                f"Line {number} is not a base64 token and a rank, so the file is corrupt or truncated."
+            ) from None
+    return ranks
+
+
 def read_tiktoken(
     data: bytes,
     pattern: str,
@@ -29,19 +46,7 @@ def read_tiktoken(
     plain_tokens: Collection[str],
     add_prefix_space: bool,
 ) -> Spec:
-    reject_stand_ins(data)
-    vocab = {}
-    for number, line in enumerate(data.removeprefix(BOM).splitlines(), 1):
-        try:
-            if fields := line.split():
-                token, rank = fields
-                vocab[
-                    spell(b"" if token == b"=" else binascii.a2b_base64(token, strict_mode=True))
-                ] = int(rank)
-        except ValueError:
-            raise FormatError(
-                f"Line {number} is not a base64 token and a rank, so the file is corrupt or truncated."
-            ) from None
+    vocab = {spell(token): rank for token, rank in read_ranks(data).items()}
     check_texts([*vocab, *special_tokens])
     check_ids([*vocab.values(), *special_tokens.values()])
     tokens = {rank: token for token, rank in vocab.items()}

@@ -1,0 +1,67 @@
+"""What the commands share."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from itertools import cycle
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.text import Text as Styled
+
+from gputok.errors import InvalidValueError, NotFoundError
+from gputok.tokenizer import Tokenizer
+
+TokenizerOption = Annotated[
+    str | None,
+    typer.Option(
+        "--tokenizer",
+        "-t",
+        help="A Hub name, a folder or a file.",
+        show_default="the embedded model",
+    ),
+]
+DeviceOption = Annotated[
+    str | None, typer.Option(help="Such as cpu or cuda:0.", show_default="CUDA if there is one")
+]
+FieldOption = Annotated[
+    str, typer.Option(help="The field that holds the text, in JSON Lines and Parquet.")
+]
+_COLOURS = "#c9b8f5", "#b5e3b5", "#f7dc9c", "#f5b3b3", "#a9d8f0"
+
+
+def load(name: str | None, device: str | None) -> Tokenizer:
+    if name is None:
+        return Tokenizer.default(device)
+    if name.lower().endswith((".json", ".model")) and not Path(name).exists():
+        raise NotFoundError(f"{name}: no such file.")
+    return Tokenizer.from_pretrained(name, device)
+
+
+def input_lines() -> Iterator[list[str]]:
+    """Standard input in batches: of one line at a terminal, so that it answers at once."""
+    number = 0
+    while lines := sys.stdin.buffer.readlines(1 if sys.stdin.isatty() else 1 << 20):
+        texts = []
+        for line in lines:
+            number += 1
+            try:
+                texts.append(
+                    line.decode("utf-8" if number > 1 else "utf-8-sig")
+                    .removesuffix("\n")
+                    .removesuffix("\r")
+                )
+            except UnicodeDecodeError:
+                raise InvalidValueError(f"Line {number} of standard input is not UTF-8.") from None
+        yield texts
+
+
+def visible(text: str) -> str:
+    """With escapes for what would move the cursor or command the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def coloured(tokens: Sequence[str]) -> Styled:
+    return Styled.assemble(
+        *((visible(token), f"black on {colour}") for token, colour in zip(tokens, cycle(_COLOURS)))
+    )

@@ -1,0 +1,80 @@
+"""`gputok verify`: the only place where the package asks a reference library to encode."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gputok.cli.common import DeviceOption, FieldOption, TokenizerOption, load, visible
+from gputok.cli.documents import documents
+from gputok.errors import MissingExtraError
+from gputok.formats.source import Source
+from gputok.formats.tiktoken_ranks import read_ranks
+
+
+def verify(
+    file: Annotated[Path, typer.Argument(help="JSON Lines, Parquet, or text with a text a line.")],
+    tokenizer: TokenizerOption = None,
+    device: DeviceOption = None,
+    field: FieldOption = "text",
+) -> None:
+    """Compare the ids of your texts with the reference library's. Exits with 1 if any differ."""
+    tok, checked = load(tokenizer, device), 0
+    source = tok._source
+    try:
+        reference = _reference(source)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"verify needs the reference library: pip install {source.kind}"
+        ) from error
+    has_template = source.kind == "tokenizers"
+    for texts in documents([file], field):
+        ours = tok.encode_batch(
+            texts,
+            add_special_tokens=has_template,
+            split_special_tokens=not has_template,
+            dropout=0.0,
+        )
+        for text, found, expected in zip(texts, ours.tolist(), reference(texts)):
+            checked += 1
+            if found == expected:
+                continue
+            at = next(
+                (k for k, (a, b) in enumerate(zip(found, expected)) if a != b),
+                min(len(found), len(expected)),
+            )
+            print(f"Text {checked} differs at token {at}: {visible(text[:200])}")
+            for name, ids in (("gputok", found), (source.kind, expected)):
+                print(
+                    f"  {name:>13}:",
+                    *(
+                        f"{index} {tok.id_to_token(index)!r}"
+                        for index in ids[max(at - 2, 0) : at + 4]
+                    ),
+                    sep="  ",
+                )
+            raise typer.Exit(1)
+    print(f"All {checked:,} texts have the same ids as in {source.kind}.")
+
+
+def _reference(source: Source) -> Callable[[list[str]], list[list[int]]]:
+    if source.kind == "sentencepiece":
+        from sentencepiece import SentencePieceProcessor
+
+        return SentencePieceProcessor(model_proto=source.data).encode
+    if source.kind == "tiktoken":
+        from tiktoken import Encoding
+
+        ranks = read_ranks(source.data)
+        return Encoding(
+            "", pat_str=source.pattern, mergeable_ranks=ranks, special_tokens={}
+        ).encode_ordinary_batch
+    from tokenizers import Tokenizer
+
+    reference = Tokenizer.from_str(source.data.decode("utf-8-sig"))
+    reference.no_padding()
+    reference.no_truncation()
+    if getattr(reference.model, "dropout", None):
+        reference.model.dropout = None
+    return lambda texts: [encoding.ids for encoding in reference.encode_batch_fast(texts)]

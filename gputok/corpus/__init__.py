@@ -1,0 +1,1 @@
+"""Tokenizes whole corpora into shards that a trainer maps into memory."""

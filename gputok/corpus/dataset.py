@@ -1,0 +1,84 @@
+"""Reads shards back."""
+
+import hashlib
+import operator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from gputok.corpus.indexed import Shard
+from gputok.corpus.manifest import read_manifest
+from gputok.errors import FormatError, InvalidValueError, RowIndexError, check_count
+from gputok.formats.checks import StrPath
+from gputok.structures.tensors import ends_of
+
+_MOST_OPEN = 128
+
+
+class CorpusDataset(torch.utils.data.Dataset[torch.Tensor]):
+    """The documents in a folder of shards, each as an int64 tensor.
+
+    With `seq_len`, an item is instead the next `seq_len` ids of all the documents end to end.
+    `verify` checks every file's checksum first; sizes are always checked.
+    """
+
+    def __init__(
+        self, folder: StrPath, seq_len: int | None = None, *, verify: bool = False
+    ) -> None:
+        self._folder = Path(folder).expanduser().absolute()
+        self.manifest = read_manifest(self._folder)
+        if not self.manifest.get("complete"):
+            raise InvalidValueError(
+                f"{folder} is not finished. Run the same `gputok corpus` command again."
+            )
+        self._seq_len = None if seq_len is None else check_count("seq_len", seq_len, least=1)
+        shards = [shard for shard in self.manifest["shards"] if shard["documents"]]
+        for name, expected in (item for shard in shards for item in shard["files"].items()):
+            _check_file(self._folder / name, expected, verify)
+        self._names = [shard["name"] for shard in shards]
+        self._offsets = ends_of([shard["tokens" if seq_len else "documents"] for shard in shards])
+        self._open: dict[int, Shard] = {}
+
+    def __len__(self) -> int:
+        return int(self._offsets[-1]) // (self._seq_len or 1)
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        if not -len(self) <= operator.index(index) < len(self):
+            raise RowIndexError(f"There is no item {index} among {len(self)}.")
+        at = operator.index(index) % len(self) * (self._seq_len or 1)
+        if self._seq_len is None:
+            shard, number = self._locate(at)
+            return torch.from_numpy(np.array(shard.document(number), np.int64))
+        parts, stop = [], at + self._seq_len
+        while at < stop:
+            shard, start = self._locate(at)
+            parts.append(shard.ids[start : start + stop - at])
+            at += len(parts[-1])
+        return torch.from_numpy(np.concatenate(parts, dtype=np.int64))
+
+    def _locate(self, at: int) -> tuple[Shard, int]:
+        number = int(np.searchsorted(self._offsets, at, "right")) - 1
+        shard = self._open.get(number)
+        if shard is None:
+            if len(self._open) >= _MOST_OPEN:
+                self._open.clear()
+            shard = self._open[number] = Shard(self._folder / self._names[number])
+        return shard, at - int(self._offsets[number])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_open": {}}  # Pickling a map would copy the file.
+
+
+def _check_file(path: Path, expected: dict[str, Any], verify: bool) -> None:
+    if not path.is_file() or path.stat().st_size != expected["size"]:
+        raise FormatError(
+            f"{path} is missing or truncated. Run the same `gputok corpus` command again."
+        )
+    if verify:
+        with path.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != expected["sha256"]:
+                raise FormatError(
+                    f"{path} is corrupt. Delete it, and run the same `gputok corpus` command again."
+                )

@@ -1,0 +1,86 @@
+"""`manifest.json`: what a folder of shards was made from, and which shards are finished."""
+
+import contextlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from gputok.errors import FormatError, GputokError, StorageError, UnsupportedError
+from gputok.formats.checks import field, naming, parse_json, read_file
+
+MANIFEST, MANIFEST_VERSION = "manifest.json", 1
+DRAFTS = ".*.draft"
+COUNTS = "documents", "tokens", "skipped"
+
+
+class Options(NamedTuple):
+    """Everything but the tokenizer and the inputs that decides what the shards hold."""
+
+    field: str
+    lines: bool
+    skip_bad: bool
+    shard_bytes: int
+    add_special_tokens: bool
+    split_special_tokens: bool | None
+
+
+def shard_name(number: int) -> str:
+    return f"shard-{number:07d}"
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
+    """A file that appears whole, and only once it is safely on disk; or not at all."""
+    draft = path.with_name(DRAFTS.replace("*", uuid.uuid4().hex))
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        if isinstance(error, GputokError):
+            raise
+        raise StorageError(
+            f"{path} could not be written: {error.strerror}. What was finished is still good: "
+            "put that right and run the same command again."
+        ) from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    with naming(path):
+        manifest = parse_json(read_file(path))
+        if manifest.get("format") != "gputok corpus":
+            raise FormatError("This is not the manifest of a gputok corpus.")
+        if (version := field(manifest, "version", int)) > MANIFEST_VERSION:
+            raise UnsupportedError(f"It has format {version}, from a newer gputok. Upgrade.")
+        for shard in field(manifest, "shards", list):
+            (
+                field(shard, "name", str),
+                field(shard, "files", dict),
+                [field(shard, name, int) for name in COUNTS],
+            )
+    return manifest
+
+
+def write_manifest(
+    folder: Path, identity: dict[str, Any], shards: list[dict[str, Any]], planned: int
+) -> dict[str, Any]:
+    """It holds no time and no trace of how the work was shared, so equal runs give equal bytes."""
+    manifest = {
+        "format": "gputok corpus",
+        "version": MANIFEST_VERSION,
+        "complete": len(shards) == planned,
+        **{name: sum(shard[name] for shard in shards) for name in COUNTS},
+        **identity,
+        "shards": sorted(shards, key=lambda shard: shard["name"]),
+    }
+    with writing(folder / MANIFEST) as file:
+        file.write(json.dumps(manifest, indent=1).encode() + b"\n")
+    return manifest
