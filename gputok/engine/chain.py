@@ -10,6 +10,7 @@ from gputok.limits import MAX_GROWTH, MAX_STREAM_BYTES
 from gputok.runtime.language import BLOCK
 from gputok.runtime.schedule import Program
 from gputok.stages.added import Finder
+from gputok.stages.fragments import Fragmenter
 from gputok.stages.match import Matcher
 from gputok.stages.rewrite import add_rewrite
 from gputok.stages.stream import Stream, new_stream
@@ -23,7 +24,7 @@ def add_stages(
     for tables, _ in stages:
         if isinstance(tables, Finder):
             tables.add_to(program, stream, mode)
-        elif isinstance(tables, Matcher):
+        elif isinstance(tables, Matcher | Fragmenter):
             tables.add_to(program, stream)
         else:
             target = spare or new_stream(

@@ -1,6 +1,7 @@
 """Joins the results of chunks, which may finish in any order, into one."""
 
 import threading
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,50 +9,59 @@ import torch
 _STEP = 1 << 24  # Tokens. Growing remaps pages rather than copying them, so steps can be even.
 
 
+class Part(NamedTuple):
+    ids: torch.Tensor
+    starts: torch.Tensor  # Of the rows that begin in this part.
+    details: torch.Tensor | None
+    share: float  # Of the whole batch's text.
+
+
 class Collector:
     """On the CPU it appends to one growing array, so the result is never held twice."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, rows: int, expected: int) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, rows: int) -> None:
         self._offsets = torch.empty(rows + 1, dtype=torch.int64, device=device)
         self._parts = [torch.empty(0, dtype=dtype, device=device)]
-        self._ids = (
-            np.empty(min(expected, _STEP), self._parts[0].numpy().dtype)
-            if device.type == "cpu"
-            else None
-        )
+        self._ids = self._parts[0].numpy() if device.type == "cpu" else None
         self._details: list[torch.Tensor] = []
-        self._waiting: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]] = {}
+        self._waiting: dict[int, Part] = {}
         self._next = self._rows = self._size = 0
+        self._share = 0.0
         self._lock = threading.Lock()
 
-    def add(
-        self, index: int, ids: torch.Tensor, starts: torch.Tensor, details: torch.Tensor | None
-    ) -> None:
-        """`starts` are those of the rows that begin in this part."""
-        self._waiting[index] = ids, starts, details
+    def add(self, index: int, part: Part) -> None:
+        self._waiting[index] = part
         while self._next in self._waiting and self._lock.acquire(blocking=False):
             try:
                 while self._next in self._waiting:
-                    self._append(*self._waiting.pop(self._next))
+                    self._append(self._waiting.pop(self._next))
                     self._next += 1
             finally:
                 self._lock.release()
 
-    def _append(
-        self, ids: torch.Tensor, starts: torch.Tensor, details: torch.Tensor | None
-    ) -> None:
-        rows, size = self._rows + starts.numel(), self._size + ids.numel()
+    def _append(self, part: Part) -> None:
+        rows, size = self._rows + part.starts.numel(), self._size + part.ids.numel()
+        self._share += part.share
         if self._ids is None:
-            self._parts.append(ids)
-            self._offsets[self._rows : rows] = starts + self._size
+            self._parts.append(part.ids)
+            self._offsets[self._rows : rows] = part.starts + self._size
         else:
-            if size > len(self._ids):
-                self._ids.resize(size + min(size, _STEP), refcheck=False)
-            self._ids[self._size : size] = ids.numpy()
-            np.add(starts.numpy(), self._size, out=self._offsets.numpy()[self._rows : rows])
-        if details is not None:
-            self._details.append(details)
+            self._ids = self._with_room(self._ids, size) if size > len(self._ids) else self._ids
+            self._ids[self._size : size] = part.ids.numpy()
+            np.add(part.starts.numpy(), self._size, out=self._offsets.numpy()[self._rows : rows])
+        if part.details is not None:
+            self._details.append(part.details)
         self._rows, self._size = rows, size
+
+    def _with_room(self, ids: np.ndarray, size: int) -> np.ndarray:
+        """Room for what the parts so far suggest. Unlike NumPy's, torch's memory starts untouched."""
+        if size > _STEP:
+            ids = ids if ids.flags.owndata else ids[: self._size].copy()
+            ids.resize(size + _STEP, refcheck=False)
+            return ids
+        larger = self._parts[0].new_empty(min(int(1.3 * size / min(self._share, 1)), _STEP)).numpy()
+        larger[: self._size] = ids[: self._size]
+        return larger
 
     def finish(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
         """The ids, their offsets, and their details if they have any."""
@@ -59,5 +69,6 @@ class Collector:
         details = torch.cat(self._details) if self._details else None
         if self._ids is None:
             return torch.cat(self._parts), self._offsets, details
-        self._ids.resize(self._size, refcheck=False)
-        return torch.from_numpy(self._ids), self._offsets, details
+        if self._ids.flags.owndata:
+            self._ids.resize(self._size, refcheck=False)
+        return torch.from_numpy(self._ids[: self._size]), self._offsets, details

@@ -15,11 +15,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gputok import spec as specs
-from gputok.engine.pipeline import matched_texts, word_cuts
+from gputok.engine.pipeline import fragment_pairs, matched_texts
 from gputok.engine.plan import as_map
 from gputok.patterns.automaton import INSIDE, Automata, compile_pattern
 from gputok.spec import AddedToken, Spec, Step
 from gputok.stages.darts import read_darts
+from gputok.stages.fragments import kinds_of
 
 _LETTERS = frozenset(string.ascii_lowercase)
 
@@ -30,10 +31,14 @@ class Cuts(NamedTuple):
     resumable: int  # Whether the text after a cut can be tokenized without the text before.
 
 
+_NO_CUTS = Cuts(0, 0, False)
+
+
 def find_cuts(spec: Spec) -> Cuts:
     before, after, space = set(_LETTERS), set(_LETTERS), " "
     early, late = matched_texts(spec)
-    steps = (early, *spec.normalizers, late, *spec.pre_tokenizers, *word_cuts(spec, aligned=False))
+    steps = (early, *spec.normalizers, late, *spec.pre_tokenizers)
+    resumable = not (isinstance(spec.model, specs.UnigramModel) and spec.model.running_float32)
     for step in steps:
         if isinstance(step, list):
             _avoid_tokens(step, before, after, space)
@@ -43,14 +48,16 @@ def find_cuts(spec: Spec) -> Cuts:
             if splitting := {
                 letter for letter, v in verdicts.items() if v and all(a or b for a, b, _ in v)
             }:
-                running = isinstance(spec.model, specs.UnigramModel) and spec.model.running_float32
-                return Cuts(_mask(splitting), _mask(after), not running)
+                return Cuts(_mask(splitting), _mask(after), resumable)
             before = {letter for letter, v in verdicts.items() if v == {(0, 0, 0)}}
         elif (rewritten := _space_after(step, before, after, space)) is None:
-            break
+            return _NO_CUTS
         else:
             space = rewritten
-    return Cuts(0, 0, False)
+    if (free := fragment_pairs(spec, aligned=False)) is None:
+        return _NO_CUTS
+    parted = {letter for letter in before if free[ord(letter), kinds_of(space)[0]]}
+    return Cuts(_mask(parted), _mask(after), resumable)
 
 
 def _mask(letters: set[str]) -> int:

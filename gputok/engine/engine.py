@@ -12,7 +12,7 @@ import torch
 
 from gputok.engine import inputs
 from gputok.engine.chunks import Chunk, divide, shorten
-from gputok.engine.collector import Collector
+from gputok.engine.collector import Collector, Part
 from gputok.engine.cuts import Cuts, find_cuts
 from gputok.engine.details import blank_counts
 from gputok.engine.host_runner import CHUNK_WEIGHT, HostRunner
@@ -212,30 +212,28 @@ class Engine:
     def _collect(
         self, source: HostRows | Text, request: Request, frame: Frame, dtype: torch.dtype
     ) -> Joined:
-        if (
-            isinstance(source, HostRows) and request.dropout
-        ):  # Slices know their place in the batch.
-            source = Text(*(pack_rows(source) or _raise(BadText)))
-        rows, weight = (
-            (len(source), source.data.numel())
-            if isinstance(source, Text)
-            else (source.size, source.weight)
-        )
+        if isinstance(source, HostRows) and request.dropout:
+            if not (packed := pack_rows(source)):
+                raise BadText
+            source = Text(*packed)  # Its slices know their place in the batch.
         collector = Collector(
-            self.schedule.device, dtype, rows, 2 * weight + rows * len(frame.slots)
+            self.schedule.device, dtype, len(source) if isinstance(source, Text) else source.size
         )
 
-        def keep(index: int, frame: Frame, opens: bool, tokens: Tokens) -> None:
-            ids, offsets = join(tokens, frame, dtype, self.schedule)
-            collector.add(index, ids, offsets[: -1 if opens else 0], tokens.details)
+        def keeper(index: int, frame: Frame, opens: bool, share: float) -> Callable[[Tokens], None]:
+            def keep(tokens: Tokens) -> None:
+                ids, offsets = join(tokens, frame, dtype, self.schedule)
+                collector.add(
+                    index, Part(ids, offsets[: -1 if opens else 0], tokens.details, share)
+                )
+
+            return keep
 
         if isinstance(source, Text):
-            slices = list(self._slices(source))
+            slices, runner = list(self._slices(source)), self._runner(request)
             self._each(
                 len(slices),
-                lambda k: self._runner(request).run(
-                    slices[k], request, functools.partial(keep, k, frame, True)
-                ),
+                lambda k: runner.run(slices[k], request, keeper(k, frame, True, 1 / len(slices))),
             )
             return collector.finish()
         whole_rows = request.details or frame.limit < NO_LIMIT
@@ -243,7 +241,7 @@ class Engine:
             divide(source, self._share(source.weight), None if whole_rows else lambda: self.cuts)
         )
         keepers = [
-            functools.partial(keep, k, self._part_frame(c, frame), c.opens)
+            keeper(k, self._part_frame(c, frame), c.opens, c.weight / source.weight)
             for k, c in enumerate(chunks)
         ]
         if self.schedule.tile:
@@ -285,10 +283,6 @@ class Engine:
             0 if chunk.opens else self.letter_sizes[first_unit(chunk.rows, chunk.first) - ord("a")]
         )
         return Frame(slots, skip=skip)
-
-
-def _raise(error: type[Exception]) -> Any:
-    raise error
 
 
 def _lengths(tokens: Tokens) -> torch.Tensor:

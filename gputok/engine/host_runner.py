@@ -9,6 +9,8 @@ from gputok.engine.pipeline import Pipeline
 from gputok.engine.request import BadText, Request, Tokens
 from gputok.engine.transcode import FIRST_ROW, STOP_ROW, TABLE, most_bytes
 from gputok.engine.workspace import Workspace
+from gputok.models.long_pieces import new_long_pieces
+from gputok.models.serial import Caches
 from gputok.runtime.schedule import Schedule
 from gputok.stages.stream import OVERFLOW, STATUS
 
@@ -24,7 +26,7 @@ class _Worker:
 
     def __init__(self, pipeline: Pipeline, schedule: Schedule) -> None:
         self.pipeline, self.schedule = pipeline, schedule
-        self.cache = pipeline.pieces if pipeline.has_doubts else pipeline.pieces.copy()
+        self.cache = Caches(pipeline.pieces.copy(), new_long_pieces())
         self.usual = self.workspace(_CAPACITY, 2 * CHUNK_WEIGHT)
 
     def workspace(self, capacity: int, rows: int) -> tuple[Workspace, memoryview, memoryview]:

@@ -10,7 +10,6 @@ import ctypes
 import functools
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from gputok.engine.request import NO_LIMIT, Tokens
@@ -24,7 +23,6 @@ from gputok.stages.stream import STATUS
 
 _CELLS_PER_GPU_THREAD = 8
 _CELLS_PER_CPU_THREAD = 1 << 17
-_HUGE_PAGES_FROM = 1 << 19  # Cells. NumPy asks the system for huge pages, and torch does not.
 
 
 class Frame(NamedTuple):
@@ -186,7 +184,7 @@ def join(
     layout = layout_of(tokens, frame, rows, schedule)
     offsets, total, _ = row_offsets(layout, frame, schedule)
     ids, cells = (
-        _allocate((total,), dtype, schedule),
+        schedule.empty((total,), dtype),
         _CELLS_PER_GPU_THREAD if schedule.tile else total + 1,
     )
     schedule.launch(join_rows, -(-total // cells), layout, offsets, cells, ids)
@@ -211,17 +209,11 @@ def pad(
             f"Padding {shape[0]:,} rows to {width:,} tokens would make over {MAX_PADDED_CELLS:,} "
             "cells. Set max_length, or use encode_batch, which does not pad."
         )
-    ids, mask = _allocate(shape, dtype, schedule), _allocate(shape, dtype, schedule)
-    kinds = _allocate(shape, dtype, schedule) if has_kinds else ids
+    ids, mask = schedule.empty(shape, dtype), schedule.empty(shape, dtype)
+    kinds = schedule.empty(shape, dtype) if has_kinds else ids
     matrix = Matrix(ids, mask, kinds, has_kinds, width, pad_id, pad_left)
     if state is None:
         state = status = _constant(None, schedule.device)
     cells = _CELLS_PER_GPU_THREAD if schedule.tile else _CELLS_PER_CPU_THREAD
     schedule.launch(pad_rows, max(-(-total // cells), 1), layout, matrix, cells, state, status)
     return matrix
-
-
-def _allocate(shape: tuple[int, ...], dtype: torch.dtype, schedule: Schedule) -> torch.Tensor:
-    if not schedule.tile and shape[0] * (shape[1] if len(shape) > 1 else 1) >= _HUGE_PAGES_FROM:
-        return torch.from_numpy(np.empty(shape, np.int64 if dtype == torch.int64 else np.int32))
-    return schedule.empty(shape, dtype)

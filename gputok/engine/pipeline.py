@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
 from gputok import spec as specs
@@ -16,7 +17,8 @@ from gputok.models.wordlevel import build_wordlevel
 from gputok.models.wordpiece import build_wordpiece
 from gputok.models.work import BuiltModel
 from gputok.runtime.signature import moved, named_tensors
-from gputok.spec import WORD_MARK, AddedToken, BpeModel, Spec, Step, UnigramModel
+from gputok.spec import WORD_MARK, AddedToken, BpeModel, Spec, UnigramModel
+from gputok.stages import fragments
 from gputok.stages.added import AddedTokens, build_added
 
 
@@ -68,11 +70,13 @@ def compile_pipeline(spec: Spec, aligned: bool = False, like: Pipeline | None = 
         whole_first = isinstance(spec.model, BpeModel) and spec.model.ignore_merges
         model, pieces = seeded(_build_model(spec.model, on_bytes), added, whole_first)
     splitters = spec.pre_tokenizers[:-1] if on_bytes else spec.pre_tokenizers
+    free = fragment_pairs(spec, aligned)
     stages = (
         *([Stage(early)] if early else []),
         *plan_stages(spec.normalizers),
         *([Stage(late)] if late else []),
-        *plan_stages(splitters + word_cuts(spec, aligned)),
+        *plan_stages(splitters),
+        *([] if free is None else [Stage(fragments.build_fragmenter(free))]),
     )
     return Pipeline(stages, added, model, pieces, aligned)
 
@@ -109,30 +113,26 @@ def _build_model(model: specs.Model, on_bytes: bool) -> BuiltModel:
     return unigram.build_unigram(model)
 
 
-def word_cuts(spec: Spec, aligned: bool) -> tuple[Step, ...]:
-    """For a model that takes whole texts: a split before each ▁ that no token reaches across."""
+def fragment_pairs(spec: Spec, aligned: bool) -> np.ndarray | None:
+    """For a model that takes whole texts: the pairs of kinds of character that it can be cut between."""
     model = spec.model
     if WORD_MARK not in model.vocab or any(isinstance(s, specs.Split) for s in spec.pre_tokenizers):
-        return ()
+        return None
     if isinstance(model, UnigramModel):
-        longest = max(map(len, model.vocab))
-        swing = unigram.greatest_magnitude(model) * (longest + 1)
-        exact = model.running_float32 and unigram.RECENTRE_AT + swing < unigram.MAX_SUM
-    elif isinstance(model, BpeModel) and model.late_unk_id is None:
-        # Word ids would count the cuts, and a dropped or a waiting character would cross them.
-        known = -1 not in model.byte_ids if model.byte_ids else model.unk_token is not None
-        exact = known and not (aligned or model.ignore_merges or bpe.has_affixes(model))
-    else:
-        exact = isinstance(model, BpeModel)
-    if not exact:
-        return ()
-    inner = (token for token in model.vocab if WORD_MARK in token[1:])
-    before = {a for token in inner for a, b in zip(token, token[1:]) if b == WORD_MARK}
-    if isinstance(model, BpeModel) and before & {">", (model.unk_token or ">")[-1]}:
-        # That character may end the name of a byte or of the unknown token, standing for others.
-        stand_ins = {*(model.byte_ids or ()), model.vocab.get(model.unk_token or "")}
-        if any(left in stand_ins for left, *_ in model.merges):
-            return ()
-    listed = "".join(rf"\x{{{ord(char):x}}}" for char in sorted(before))
-    source = f"(?<![{listed}]){WORD_MARK}" if before else WORD_MARK
-    return (specs.Split(specs.Pattern(source, "builtin"), "merged_with_next"),)
+        swing = unigram.greatest_magnitude(model) * (max(map(len, model.vocab)) + 1)
+        if not model.running_float32 or unigram.RECENTRE_AT + swing >= unigram.MAX_SUM:
+            return None
+    elif not isinstance(model, BpeModel) or (
+        model.late_unk_id is None and (aligned or not bpe.is_local(model))
+    ):
+        return None  # With tokenizers' BPE, word ids would count the cuts.
+    known = np.full(fragments.KINDS, bool(model.byte_ids))
+    hidden = getattr(model, "hidden_from", None) or math.inf
+    known[
+        fragments.kinds_of(
+            "".join(t for t, index in model.vocab.items() if len(t) == 1 and index < hidden)
+        )
+    ] = True
+    known[fragments.OTHER] = bool(model.byte_ids)
+    free = fragments.free_pairs(model.vocab, known)
+    return free & (np.arange(fragments.KINDS) == fragments.MARK) if aligned else free

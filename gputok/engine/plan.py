@@ -18,7 +18,7 @@ from gputok.unicode.tables import char_class, char_map
 
 
 class Stage(NamedTuple):
-    tables: Any  # A Matcher, a Finder, or a rule for `rewrite`.
+    tables: Any  # A Matcher, a Finder, a Fragmenter, or a rule for `rewrite`.
     growth: float = 1  # The most that one byte can become.
 
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gputok.models.long_pieces import new_long_pieces
 from gputok.models.piece_table import MAX_BYTES, PieceTable, new_piece_table
-from gputok.models.serial import Output, add_serial, new_output
+from gputok.models.serial import Caches, Output, add_serial, new_output
 from gputok.models.work import BuiltModel
 from gputok.runtime.schedule import Program, Schedule
 from gputok.stages.added import AddedTokens
@@ -39,6 +40,6 @@ def _encode(
     program = Program(Schedule())
     stream = stream_of(program, texts)
     output = new_output(program, stream.capacity, len(texts))
-    add_serial(program, model.tables, added, pieces, stream, output)
+    add_serial(program, model.tables, added, Caches(pieces, new_long_pieces()), stream, output)
     program.run()
     return output

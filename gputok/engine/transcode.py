@@ -9,7 +9,7 @@ from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import I64, U8, Ints, device, host_memory, store_word
 from gputok.runtime.schedule import CPU
 from gputok.stages import utf8
-from gputok.stages.stream import INVALID_TEXT, MISSES, ORIGIN, ROW, ROW_BYTE, STATUS, Stream
+from gputok.stages.stream import INVALID_TEXT, CURSOR, ORIGIN, ROW, ROW_BYTE, STATUS, Stream
 
 TABLE, FIRST_ROW, STOP_ROW, CALL_WORDS = range(4)
 _RUN = 16
@@ -72,7 +72,7 @@ def _write_row(table: I64, row: int, text: U8, out: int) -> int:
 def load_rows(item: int, call: I64, stream: Stream) -> None:
     """The stream must have room for `most_bytes` of the rows."""
     table, at = host_memory(call[TABLE], 8), 0
-    stream.state[STATUS] = stream.state[MISSES] = 0
+    stream.state[STATUS] = stream.state[CURSOR] = 0
     for row in range(call[FIRST_ROW], call[STOP_ROW]):
         stream.text[at] = ROW_BYTE
         end = _write_row(table, row, stream.text, at + 1)

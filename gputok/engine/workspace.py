@@ -1,14 +1,16 @@
 """A pipeline's launches, bound to buffers of one capacity. One thread uses it at a time."""
 
+import torch
+
 from gputok.engine.chain import add_stages
 from gputok.engine.pipeline import Pipeline
 from gputok.engine.transcode import CALL_WORDS, load_rows
 from gputok.models.bpe import DROPOUT_WORDS, BpeDropout
-from gputok.models.piece_table import PieceTable
-from gputok.models.rescoring import rescore
-from gputok.models.serial import add_serial, new_output
+from gputok.models.rescoring import RunningUnigram, rescore
+from gputok.models.serial import Caches, add_serial, new_output
 from gputok.models.slots import add_compact
 from gputok.models.staged import add_staged
+from gputok.models.work import new_work
 from gputok.runtime.schedule import Program, Schedule
 from gputok.stages.stream import STATE_WORDS, new_stream
 
@@ -25,7 +27,7 @@ class Workspace:
         schedule: Schedule,
         capacity: int,
         rows: int,
-        cache: PieceTable | None = None,
+        cache: Caches | None = None,
         dropout: bool = False,
     ) -> None:
         self.capacity, self.rows = capacity, rows
@@ -43,7 +45,14 @@ class Workspace:
         model = (
             BpeDropout(pipeline.model.tables, self.dropout) if dropout else pipeline.model.tables
         )
-        if cache and not pipeline.has_doubts:
+        if cache:
+            if pipeline.has_doubts:
+                model = RunningUnigram(
+                    model,
+                    cache.short,
+                    new_work(program, capacity),
+                    program.buffer(1, torch.float64),
+                )
             add_serial(program, model, pipeline.added, cache, stream, self.output)
             return
         self.slots, misses, work = add_staged(

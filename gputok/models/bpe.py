@@ -20,12 +20,12 @@ from gputok.models.work import (
     build_unknowns,
     encoded_keys,
 )
-from gputok.runtime.language import BLOCK, I32, I64, U8, device
+from gputok.runtime.language import BLOCK, I32, I64, U8, device, outlined
 from gputok.spec import BpeModel
 from gputok.stages import utf8
 from gputok.stages.stream import Stream
 from gputok.structures.char_table import CharTable, build_char_table
-from gputok.structures.hashmap import MISSING, HashMap, build_hash_map
+from gputok.structures.key_index import MISSING, KeyIndex, build_key_index
 from gputok.structures.tensors import table
 from gputok.structures.trie import Trie, build_trie
 from gputok.unicode.byte_chars import BYTE_CHARS, unspell
@@ -64,7 +64,8 @@ class CharAlphabet(NamedTuple):
     and an unknown token waits for the next known one, so that fallback bytes overtake it.
     """
 
-    ids: HashMap  # `code << 2 | _CONTINUING | _FINAL` to an id.
+    symbols: KeyIndex  # Of `code << 2 | _CONTINUING | _FINAL`.
+    ids: I32  # By symbol, plus one.
     unknowns: Unknowns
     drops: int
     fuses: int
@@ -74,9 +75,8 @@ class CharAlphabet(NamedTuple):
         at, end, out, waiting = start, start, base, 0
         while at < stop:
             code, size = utf8.decode(text, at)
-            token = self.ids.get(
-                code << 2 | _CONTINUING * (at > start) | _FINAL * (at + size == stop)
-            )
+            key = code << 2 | _CONTINUING * (at > start) | _FINAL * (at + size == stop)
+            token = self.ids[self.symbols.find(key) + 1]
             if token == MISSING and self.unknowns.can_spell(text, at, at + size):
                 for byte in range(at, at + size):
                     end, out = end + 1, work.push(out, self.unknowns.byte_ids[text[byte]], end + 1)
@@ -154,7 +154,7 @@ class Bpe(NamedTuple):
             return work.push(base, token, stop) - base
         return self.merged(stream.text, start, stop, work, base, 0, 0)
 
-    @device
+    @outlined
     def merged(
         self, text: U8, start: int, stop: int, work: Work, base: int, chance: int, seed: int
     ) -> int:
@@ -189,6 +189,16 @@ def has_every_byte(model: BpeModel) -> bool:
 
 def has_affixes(model: BpeModel) -> bool:
     return bool(model.continuing_subword_prefix or model.end_of_word_suffix)
+
+
+def is_local(model: BpeModel) -> bool:
+    """Whether tokenizers' BPE can join only characters that are neighbours in some token."""
+    keeps_order = MISSING not in model.byte_ids if model.byte_ids else model.unk_token is not None
+    stand_ins = {*(model.byte_ids or ()), model.vocab.get(model.unk_token or "")}
+    merges_stand_ins = any(
+        left in stand_ins or right in stand_ins for left, right, _, _ in model.merges
+    )
+    return keeps_order and not (merges_stand_ins or model.ignore_merges or has_affixes(model))
 
 
 def build_bpe(model: BpeModel, on_bytes: bool) -> BuiltModel:
@@ -229,7 +239,8 @@ def _char_alphabet(model: BpeModel) -> CharAlphabet:
     keys = np.array([ord(char) for char in chars], np.int64) << 2 | np.arange(4)[:, None]
     unk_id = model.vocab.get(model.unk_token or "")
     return CharAlphabet(
-        ids=build_hash_map(keys[ids != MISSING], ids[ids != MISSING]),
+        symbols=build_key_index(keys[ids != MISSING]),
+        ids=table(np.append(MISSING, ids[ids != MISSING])),
         unknowns=build_unknowns(unk_id, model.byte_ids),
         drops=model.unk_token is None,
         fuses=model.fuse_unk,

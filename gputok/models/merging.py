@@ -16,39 +16,46 @@ import numpy as np
 from gputok.models.work import Work
 from gputok.runtime.language import (
     I32,
+    I64,
     LOCAL_INTS,
     device,
     highest_bit,
     least_of_16,
+    least_of_64,
     local_ints,
     low_bits,
     lowest_bit,
+    outlined,
     shift_right,
     without_lowest_bit,
     wrapping_mul,
 )
-from gputok.structures.hashmap import HashMap, build_hash_map
+from gputok.structures.key_index import KeyIndex, build_key_index
+from gputok.structures.tensors import table
 
 NO_MERGE = (1 << 24) - 1  # Above every rank.
 CERTAIN = 1 << 32  # A dropout chance of 1.
 _DEAD = -1
-_LANE_BITS = 6
-_SHORT = LOCAL_INTS - 1
+LANE_BITS = 6
+SHORT = LOCAL_INTS - 1
 
 
 class Merges(NamedTuple):
-    pairs: HashMap  # `left << 32 | right` to `rank << 32 | merged`.
+    pairs: KeyIndex  # Of `left << id_bits | right`.
+    results: I64  # By pair, plus one: `rank << 32 | merged`.
+    id_bits: int  # The greatest number of so many bits is in no pair.
 
     @device
     def lookup_pair(self, left: int, right: int) -> tuple[int, int]:
         """The rank, or NO_MERGE, and the merged id."""
-        entry = self.pairs.get(left << 32 | right)
-        return entry >> 32 & NO_MERGE, entry & 0xFFFFFFFF
+        key = left << self.id_bits | min(right, ~(-1 << self.id_bits))
+        result = self.results[self.pairs.find(key) + 1]
+        return result >> 32, result & 0xFFFFFFFF
 
     @device
     def merge(self, work: Work, base: int, count: int, chance: int, seed: int) -> int:
         """Merges the `count` symbols in `work` from `base` on, and returns how many are left."""
-        if count <= _SHORT and not chance:
+        if count <= SHORT and not chance:
             return self.merge_short(work, base, count) if count > 1 else count
         return self.merge_long(work, base, count, chance, seed) if count > 1 else count
 
@@ -57,39 +64,28 @@ class Merges(NamedTuple):
         """A bit for each live symbol, and a vector minimum over `rank << 6 | position`."""
         ids, keys, merged = work.ids, local_ints(), local_ints()
         for k in range(LOCAL_INTS):
-            keys[k] = NO_MERGE << _LANE_BITS
+            keys[k] = NO_MERGE << LANE_BITS
         for k in range(count - 1):
             rank, merged[k] = self.lookup_pair(ids[base + k], ids[base + k + 1])
-            keys[k] = rank << _LANE_BITS | k
+            keys[k] = rank << LANE_BITS | k
         alive = low_bits(count)
         while True:
             best = _least(keys, count)
-            if best >= NO_MERGE << _LANE_BITS:
+            if best >= NO_MERGE << LANE_BITS:
                 break
             at = best & LOCAL_INTS - 1
-            above = alive & -2 << at
-            right = lowest_bit(above)
-            following, previous = (
-                lowest_bit(without_lowest_bit(above)),
-                highest_bit(alive & low_bits(at)),
-            )
-            alive ^= 1 << right
             token = merged[at]
-            ids[base + at], work.ends[base + at] = token, work.ends[base + right]
-            keys[at] = keys[right] = NO_MERGE << _LANE_BITS
+            alive, previous, right, following = join_pair(work, base, alive, at, token)
+            keys[at] = keys[right] = NO_MERGE << LANE_BITS
             if previous >= 0:
                 rank, merged[previous] = self.lookup_pair(ids[base + previous], token)
-                keys[previous] = rank << _LANE_BITS | previous
+                keys[previous] = rank << LANE_BITS | previous
             if following < count:
                 rank, merged[at] = self.lookup_pair(token, ids[base + following])
-                keys[at] = rank << _LANE_BITS | at
-        out = base
-        while alive:
-            at, alive = base + lowest_bit(alive), without_lowest_bit(alive)
-            out = work.push(out, ids[at], work.ends[at])
-        return out - base
+                keys[at] = rank << LANE_BITS | at
+        return gather_live(work, base, alive)
 
-    @device
+    @outlined
     def merge_long(self, work: Work, base: int, count: int, chance: int, seed: int) -> int:
         """O(n log n), by a tournament. With dropout, a skipped pair waits for the next merge.
 
@@ -127,7 +123,7 @@ class Merges(NamedTuple):
             at, out = links[base + at], work.push(out, ids[base + at], work.ends[base + at])
         return out - base
 
-    @device
+    @outlined
     def rank_after(self, work: Work, base: int, at: int, count: int) -> int:
         following = work.links[base + at]
         if following >= count:
@@ -136,11 +132,27 @@ class Merges(NamedTuple):
 
 
 @device
+def join_pair(work: Work, base: int, alive: int, at: int, token: int) -> tuple[int, int, int, int]:
+    """Returns who is left alive, and the symbols before, absorbed and after: -1 or 64 for none."""
+    above = alive & -2 << at
+    right = lowest_bit(above)
+    work.ids[base + at], work.ends[base + at] = token, work.ends[base + right]
+    previous, following = highest_bit(alive & ~(-1 << at)), lowest_bit(without_lowest_bit(above))
+    return alive ^ 1 << right, previous, right, following
+
+
+@device
+def gather_live(work: Work, base: int, alive: int) -> int:
+    out = base
+    while alive:
+        at, alive = base + lowest_bit(alive), without_lowest_bit(alive)
+        out = work.push(out, work.ids[at], work.ends[at])
+    return out - base
+
+
+@device
 def _least(keys: I32, count: int) -> int:
-    best = least_of_16(keys, 0)
-    if count > 16:
-        best = min(best, least_of_16(keys, 16), least_of_16(keys, 32), least_of_16(keys, 48))
-    return best
+    return least_of_64(keys, 0) if count > 16 else least_of_16(keys, 0)
 
 
 class Tournament(NamedTuple):
@@ -160,7 +172,7 @@ class Tournament(NamedTuple):
     def contest(self, node: int) -> int:
         return min(self.key(2 * node), self.key(2 * node + 1))
 
-    @device
+    @outlined
     def update(self, at: int, rank: int) -> None:
         self.work.ranks[self.base + at] = rank
         node = at + self.size >> 1
@@ -180,5 +192,8 @@ def scramble(state: int) -> int:
 
 def build_merges(merges: Sequence[tuple[int, int, int, int]]) -> Merges:
     flat = np.fromiter(chain.from_iterable(merges), np.int64, 4 * len(merges))
-    left, right, rank, merged = flat.reshape(-1, 4).T
-    return Merges(build_hash_map(left << 32 | right, rank << 32 | merged))
+    rows = flat.reshape(-1, 4)
+    left, right, rank, merged = rows[np.argsort(rows[:, 2], kind="stable")].T
+    id_bits = int(right.max(initial=0) + 1).bit_length()
+    results = table(np.append(NO_MERGE << 32, rank << 32 | merged), np.int64)
+    return Merges(build_key_index(left << id_bits | right), results, id_bits)

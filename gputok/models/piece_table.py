@@ -9,18 +9,18 @@ that table. Each CPU thread has a copy that goes on learning, and forgets the ol
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from gputok.runtime.language import (
     I32,
     I64,
     U8,
+    choose,
     device,
     load_word,
-    low_bits,
     shift_right,
     wrapping_mul,
 )
+from gputok.structures.tensors import table, zeros
 
 MAX_BYTES, MAX_IDS = 15, 4
 _ENTRY = 4
@@ -32,8 +32,15 @@ _PAYLOAD = (1 << _TOP_BYTE) - 1
 def piece_key(text: U8, start: int, size: int) -> tuple[int, int]:
     """A longer piece than MAX_BYTES gets a key that is never stored."""
     size = min(size, MAX_BYTES + 1)
-    low = load_word(text, start) & low_bits(8 * size)
-    return low, load_word(text, start + 8) & low_bits(8 * size - 64) & _PAYLOAD | size << _TOP_BYTE
+    mask, is_short = ~(-1 << (8 * size & 63)), size < 8
+    low = load_word(text, start) & choose(is_short, mask, -1)
+    return low, load_word(text, start + 8) & choose(is_short, 0, mask) | size << _TOP_BYTE
+
+
+@device
+def nth_id(first: int, second: int, number: int) -> int:
+    """One of the ids that `PieceTable.probe` returned."""
+    return (first if number < 2 else second) >> 32 * (number & 1) & 0xFFFFFFFF
 
 
 class PieceTable(NamedTuple):
@@ -42,8 +49,7 @@ class PieceTable(NamedTuple):
 
     @device
     def line(self, low: int, high: int) -> int:
-        mixed = wrapping_mul(low, 0x5851F42D4C957F2D) ^ high
-        mixed = wrapping_mul(mixed ^ shift_right(mixed, 32), 0x2545F4914F6CDD1D)
+        mixed = wrapping_mul(low, 0x5851F42D4C957F2D) ^ wrapping_mul(high, 0x2545F4914F6CDD1D)
         return 2 * _ENTRY * shift_right(mixed, self.shift)
 
     @device
@@ -56,23 +62,20 @@ class PieceTable(NamedTuple):
         return (last >> _TOP_BYTE) * found, entries[entry + 2], last & _PAYLOAD
 
     @device
-    def learn(self, line: int, low: int, high: int, ids: I32, count: int) -> None:
-        if 0 < count <= MAX_IDS and high >> _TOP_BYTE <= MAX_BYTES:
-            entries = self.entries
-            for k in range(line, line + _ENTRY):
-                entries[k + _ENTRY] = entries[k]
-            entries[line], entries[line + 1], entries[line + 2] = low, high, load_word(ids, 0)
-            entries[line + 3] = load_word(ids, 2) & _PAYLOAD | count << _TOP_BYTE
+    def learn(self, low: int, high: int, ids: I32, at: int, count: int) -> None:
+        entries, line = self.entries, self.line(low, high)
+        if entries[line] == low and entries[line + 1] == high:
+            return
+        for k in range(line, line + _ENTRY):
+            entries[k + _ENTRY] = entries[k]
+        entries[line], entries[line + 1], entries[line + 2] = low, high, load_word(ids, at)
+        entries[line + 3] = load_word(ids, at + 2) & _PAYLOAD | count << _TOP_BYTE
 
     def copy(self) -> "PieceTable":
-        twin = new_piece_table(self.entries.numel() // (2 * _ENTRY))
-        np.copyto(twin.entries.numpy(), self.entries.numpy())
-        return twin
+        return PieceTable(table(self.entries.numpy(), np.int64), self.shift)
 
 
 def new_piece_table(lines: int) -> PieceTable:
-    """An empty table of at least so many cache lines, in memory that NumPy asks huge pages for."""
+    """An empty table of at least so many cache lines."""
     bits = max(lines - 1, 1).bit_length()
-    memory = np.zeros(2 * _ENTRY * ((1 << bits) + 1), np.int64)
-    first = -memory.ctypes.data % 64 // 8
-    return PieceTable(torch.from_numpy(memory[first : first + (2 * _ENTRY << bits)]), 64 - bits)
+    return PieceTable(zeros(2 * _ENTRY << bits), 64 - bits)

@@ -5,6 +5,9 @@ the scores of the tokens already found; a word is solved only if it is doubtful,
 characters, or could take the sum past the point at which sentencepiece re-centres it.
 """
 
+from typing import NamedTuple
+
+from gputok.models.piece_table import PieceTable, nth_id, piece_key
 from gputok.models.slots import EMPTY, Slots
 from gputok.models.staged import Misses
 from gputok.models.unigram import RECENTRE_AT, Unigram
@@ -13,6 +16,7 @@ from gputok.models.work import Work
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import (
     BLOCK,
+    F64,
     block_has,
     device,
     highest_bit,
@@ -20,7 +24,9 @@ from gputok.runtime.language import (
     lowest_bit,
     without_lowest_bit,
 )
-from gputok.stages.stream import SKIP, Stream
+from gputok.stages.stream import CURSOR, SKIP, Stream
+
+_NAN = float("nan")
 
 
 @Kernel
@@ -61,13 +67,55 @@ def _last_doubt(stream: Stream, misses: Misses, at: int) -> int:
 
 
 @device
+def _is_far_from_recentring(model: Unigram, size: int, total: float) -> bool:
+    return abs(total) + size * model.scores[model.unknown_score + 1] < RECENTRE_AT
+
+
+@device
 def _advance(
     model: Unigram, stream: Stream, slots: Slots, at: int, end: int, total: float
 ) -> tuple[bool, float]:
     """Whether adding up a word's tokens gives the sum after it, and that sum."""
-    sure = abs(total) + (end - at) * model.scores[model.unknown_score + 1] < RECENTRE_AT
+    is_far = _is_far_from_recentring(model, end - at, total)
     while at < end and slots.ids[at] != EMPTY:
-        score = model.scores[slots.ids[at]]
-        sure &= score == score  # Tokens that the model cannot match have no score.
-        at, total = at + 1, model.add(total, score)
-    return sure, total
+        at, total = at + 1, model.add(total, model.scores[slots.ids[at]])
+    return is_far and total == total, total  # The score of a token that matches nothing is NaN.
+
+
+class RunningUnigram(NamedTuple):
+    """The same for the CPU schedule: at a doubtful word, it catches the sum up from the last one."""
+
+    unigram: Unigram
+    pieces: PieceTable
+    spare: Work
+    total: F64  # The sum at the position `state[CURSOR]`.
+
+    @device
+    def encode(self, stream: Stream, start: int, stop: int, work: Work, base: int) -> int:
+        count = self.unigram.encode(stream, start, stop, work, base)
+        if count >= 0 or stream.marks[start - 1] & SKIP:
+            return count
+        at, cursor = start, stream.state[CURSOR]
+        while at > cursor and not stream.marks[at - 1] & SKIP:
+            at -= 1
+        total = self.total[0] if at == cursor else 0.0
+        while at < start:
+            end = next_edge(stream, at + 1, stream.capacity)
+            after = self.known_sum(stream, at, end, total)
+            if after != after:
+                after = self.unigram.solve(stream.text, at, end, self.spare, 0, total)[1]
+            at, total = end, after
+        count, total, _ = self.unigram.solve(stream.text, start, stop, work, base, total)
+        stream.state[CURSOR], self.total[0] = stop, total
+        return -count
+
+    @device
+    def known_sum(self, stream: Stream, at: int, end: int, total: float) -> float:
+        """The sum after a word, if the piece table settles it; or NaN."""
+        model, (low, high) = self.unigram, piece_key(stream.text, at, end - at)
+        count, first, second = self.pieces.probe(self.pieces.line(low, high), low, high)
+        if count == 0 or not _is_far_from_recentring(model, end - at, total):
+            return _NAN
+        for k in range(count):
+            total = model.add(total, model.scores[nth_id(first, second, k)])
+        return total

@@ -1,13 +1,15 @@
 """The CPU schedule's model stage: one thread takes a whole stream from pieces to ids.
 
 It goes a few hundred pieces at a time, in three tight loops: find their edges; hash them and
-prefetch their lines; then probe, calling the model on a miss.
+prefetch their lines; then probe. Misses are put off, and encoded together.
 """
 
 from typing import Any, NamedTuple
 
 import torch
 
+from gputok.models.batched import BASE, COUNT, ENTRY, FROM, GAP, MISS, MOST_MISSES, TO, batched
+from gputok.models.long_pieces import LongPieces
 from gputok.models.piece_table import MAX_BYTES, MAX_IDS, PieceTable, piece_key
 from gputok.models.work import Work, new_work
 from gputok.runtime.kernel import Kernel
@@ -15,10 +17,13 @@ from gputok.runtime.language import (
     BLOCK,
     I32,
     I64,
+    U8,
     count_bits,
+    load_word,
     device,
     low_bits,
     lowest_bit,
+    outlined,
     prefetch,
     store_word,
     without_lowest_bit,
@@ -28,6 +33,10 @@ from gputok.stages.added import AddedTokens
 from gputok.stages.stream import ADDED, EVENT, SKIP, Stream
 
 _BATCH = 256
+_EDGES_AT_ONCE = 10
+_SPARE = 8  # Ids, after each gap and each buffer.
+_KNOWN = -1
+_LOW, _HIGH, _LINE, _EDGE, _PROBE = range(5)  # A piece's key, its line, and its index in `edges`.
 _ROOM = _BATCH + 2 * BLOCK
 
 
@@ -36,9 +45,16 @@ class Output(NamedTuple):
     offsets: I64  # Where each row's ids start, and the last one's end.
 
 
+class Caches(NamedTuple):
+    """What one thread has learnt."""
+
+    short: PieceTable
+    long: LongPieces
+
+
 class Pending(NamedTuple):
     edges: I64
-    probes: I64  # [piece, 4]: the two words of its key, its line, and its index in `edges`.
+    probes: I64  # [piece, _PROBE]
 
     @device
     def find_edges(self, stream: Stream, block: int, count: int) -> tuple[int, int]:
@@ -46,30 +62,116 @@ class Pending(NamedTuple):
         while block < length and count < _BATCH:
             edges = stream.edges_in(block) & low_bits(length - block)
             at, count = count, count + count_bits(edges)
-            while (
-                at < count
-            ):  # Sixteen at a time, wanted or not, so that the branch is predictable.
-                for k in range(16):
+            # Several at a time, wanted or not, so that the branch is predictable.
+            while at < count:
+                for k in range(_EDGES_AT_ONCE):
                     self.edges[at + k], edges = block + lowest_bit(edges), without_lowest_bit(edges)
-                at += 16
+                at += _EDGES_AT_ONCE
             block += BLOCK
         return block, count
 
     @device
     def hash_pieces(self, stream: Stream, pieces: PieceTable, edges: int) -> int:
         """Removed text is left out, and an event gets a key that misses."""
-        at = 0
+        at, end = 0, self.edges[0]
         for k in range(edges - 1):
-            start = self.edges[k]
+            start, end = end, self.edges[k + 1]
             mark = stream.marks[start]
-            size = MAX_BYTES + 1 if mark & SKIP else self.edges[k + 1] - start
-            low, high = piece_key(stream.text, start, size)
+            low, high = piece_key(stream.text, start, end - start | (mark & SKIP) * (MAX_BYTES + 1))
             line = pieces.line(low, high)
             prefetch(pieces.entries, line)
-            self.probes[at], self.probes[at + 1] = low, high
-            self.probes[at + 2], self.probes[at + 3] = line, k
-            at += 4 * (mark & (SKIP | EVENT) != SKIP)
+            self.probes[at + _LOW], self.probes[at + _HIGH] = low, high
+            self.probes[at + _LINE], self.probes[at + _EDGE] = line, k
+            at += _PROBE * (mark & (SKIP | EVENT) != SKIP)
         return at
+
+    @device
+    def take_hits(
+        self, pieces: PieceTable, at: int, stop: int, ids: I32, out: int
+    ) -> tuple[int, int]:
+        while at < stop:
+            count, first, second = pieces.probe(
+                self.probes[at + _LINE], self.probes[at + _LOW], self.probes[at + _HIGH]
+            )
+            if count == 0:
+                break
+            store_word(ids, out, first)
+            store_word(ids, out + 2, second)
+            at, out = at + _PROBE, out + count
+        return at, out
+
+
+class Deferred(NamedTuple):
+    """Misses, each of which has left a gap in the output a little longer than its piece."""
+
+    misses: I64  # [miss, MISS]
+
+    @device
+    def put_off(
+        self, number: int, caches: Caches, text: U8, start: int, stop: int, gap: int
+    ) -> None:
+        miss, entry = MISS * number, caches.long.entry_for(text, start, stop)
+        self.misses[miss + FROM], self.misses[miss + TO] = start, stop
+        self.misses[miss + GAP], self.misses[miss + ENTRY] = gap, entry
+        caches.long.fetch(entry)
+
+    @outlined
+    def resolve(self, count: int, model: Any, caches: Caches, stream: Stream, work: Work) -> None:
+        misses, text, base = self.misses, stream.text, 0
+        for miss in range(0, MISS * count, MISS):
+            start, stop = misses[miss + FROM], misses[miss + TO]
+            misses[miss + BASE] = base
+            misses[miss + COUNT] = caches.long.recall(
+                misses[miss + ENTRY], text, start, stop, work.ids, base
+            )
+            misses[miss + ENTRY] = _KNOWN if misses[miss + COUNT] else misses[miss + ENTRY]
+            base += stop - start
+        model.encode_all(stream, misses, count, work)
+        for miss in range(0, MISS * count, MISS):
+            start, stop, base, tokens = (
+                misses[miss + FROM],
+                misses[miss + TO],
+                misses[miss + BASE],
+                misses[miss + COUNT],
+            )
+            if tokens <= 0 or misses[miss + ENTRY] == _KNOWN:
+                continue
+            if stop - start <= MAX_BYTES and tokens <= MAX_IDS:
+                low, high = piece_key(text, start, stop - start)
+                caches.short.learn(low, high, work.ids, base, tokens)
+            else:
+                caches.long.remember(
+                    misses[miss + ENTRY], text, start, stop, work.ids, base, tokens
+                )
+
+    @outlined
+    def close_gaps(self, count: int, work: Work, output: Output, end: int, rows: int) -> int:
+        """Puts the misses' ids in, moves what follows each up, and returns the new end."""
+        misses, ids = self.misses, output.ids
+        out, row = misses[GAP], rows
+        while row and output.offsets[row - 1] > out:
+            row -= 1
+        for miss in range(0, MISS * count, MISS):
+            out = _copy_ids(work.ids, misses[miss + BASE], abs(misses[miss + COUNT]), ids, out)
+            at = misses[miss + GAP] + misses[miss + TO] - misses[miss + FROM] + _SPARE
+            stop = misses[miss + MISS + GAP] if miss + MISS < MISS * count else end
+            while row < rows and output.offsets[row] <= stop:
+                output.offsets[row], row = output.offsets[row] - at + out, row + 1
+            out = _copy_ids(ids, at, stop - at, ids, out)
+        return out
+
+
+@device
+def _copy_ids(source: I32, at: int, count: int, target: I32, out: int) -> int:
+    """Copies _SPARE at a time, so it reads and writes up to that many too many."""
+    for k in range(0, count, _SPARE):
+        a, b = load_word(source, at + k), load_word(source, at + k + 2)
+        c, d = load_word(source, at + k + 4), load_word(source, at + k + 6)
+        store_word(target, out + k, a)
+        store_word(target, out + k + 2, b)
+        store_word(target, out + k + 4, c)
+        store_word(target, out + k + 6, d)
+    return out + count
 
 
 @Kernel
@@ -77,43 +179,41 @@ def encode_serial(
     item: int,
     model: Any,
     added: AddedTokens,
-    pieces: PieceTable,
+    caches: Caches,
     stream: Stream,
     pending: Pending,
+    deferred: Deferred,
     work: Work,
     output: Output,
 ) -> None:
-    block = edges = out = row = 0
+    block = edges = out = row = misses = 0
     while block < stream.length():
         block, edges = pending.find_edges(stream, block, edges)
-        for at in range(0, pending.hash_pieces(stream, pieces, edges), 4):
-            low, high, line = pending.probes[at], pending.probes[at + 1], pending.probes[at + 2]
-            count, first, second = pieces.probe(line, low, high)
-            store_word(output.ids, out, first)
-            store_word(output.ids, out + 2, second)
-            out += count
-            if count:
-                continue
-            start, stop = (
-                pending.edges[pending.probes[at + 3]],
-                pending.edges[pending.probes[at + 3] + 1],
-            )
+        at, stop = 0, pending.hash_pieces(stream, caches.short, edges)
+        while True:
+            at, out = pending.take_hits(caches.short, at, stop, output.ids, out)
+            if misses == MOST_MISSES or (misses and at == stop and block >= stream.length()):
+                deferred.resolve(misses, model, caches, stream, work)
+                out, misses = deferred.close_gaps(misses, work, output, out, row), 0
+            if at == stop:
+                break
+            edge, at = pending.probes[at + _EDGE], at + _PROBE
+            start, end = pending.edges[edge], pending.edges[edge + 1]
             if stream.marks[start] & ADDED:
                 output.ids[out], out = added.ids[added.token_at(stream, start)[0]], out + 1
             elif stream.marks[start] & SKIP:
                 output.offsets[row], row = out, row + 1
             else:
-                count = model.encode(stream, start, stop, work, 0)
-                pieces.learn(line, low, high, work.ids, count)
-                for k in range(abs(count)):
-                    output.ids[out], out = work.ids[k], out + 1
+                deferred.put_off(misses, caches, stream.text, start, end, out)
+                out, misses = out + end - start + _SPARE, misses + 1
         pending.edges[0], edges = pending.edges[edges - 1], 1
     output.offsets[row] = out
 
 
 def new_output(program: Program, capacity: int, rows: int) -> Output:
     return Output(
-        program.buffer(capacity + MAX_IDS, torch.int32), program.buffer(rows + 1, torch.int64)
+        program.buffer(capacity + _SPARE * (MOST_MISSES + 2), torch.int32),
+        program.buffer(rows + 1, torch.int64),
     )
 
 
@@ -121,10 +221,22 @@ def add_serial(
     program: Program,
     model: Any,
     added: AddedTokens,
-    pieces: PieceTable,
+    caches: Caches,
     stream: Stream,
     output: Output,
 ) -> None:
     pending = Pending(program.buffer(_ROOM, torch.int64), program.buffer(4 * _ROOM, torch.int64))
-    work = new_work(program, stream.capacity + MAX_IDS)
-    program.add(encode_serial, 1, model, added, pieces, stream, pending, work, output)
+    work = new_work(program, stream.capacity + _SPARE)
+    deferred = Deferred(program.buffer(MISS * MOST_MISSES, torch.int64))
+    program.add(
+        encode_serial,
+        1,
+        batched(program, model),
+        added,
+        caches,
+        stream,
+        pending,
+        deferred,
+        work,
+        output,
+    )

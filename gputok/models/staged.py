@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gputok.models.piece_table import PieceTable, piece_key
+from gputok.models.piece_table import PieceTable, nth_id, piece_key
 from gputok.models.slots import EMPTY, ONE_ROW, Slots, new_slots
 from gputok.models.windows import Windows, mend_seams, next_edge
 from gputok.models.work import Work, new_work
@@ -63,7 +63,7 @@ def look_up(
                 continue
             slots.ids[at], total = first, total + count
             for k in range(1, count):
-                slots.ids[at + k] = (first if k < 2 else second) >> 32 * (k & 1)
+                slots.ids[at + k] = nth_id(first, second, k)
     slots.counts[item] = total
 
 

@@ -12,13 +12,15 @@ from typing import NamedTuple
 import numpy as np
 
 from gputok.models.work import BuiltModel, Unknowns, Work, build_unknowns, encoded_keys
-from gputok.runtime.language import F64, U8, device, round_to_float32
+from gputok.runtime.language import F64, U8, device, outlined, round_to_float32
 from gputok.spec import UnigramModel
 from gputok.stages import utf8
 from gputok.stages.stream import Stream
-from gputok.structures.hashmap import MISSING
+from gputok.structures.char_table import CharTable, build_char_table, membership
+from gputok.structures.key_index import MISSING
 from gputok.structures.tensors import table
 from gputok.structures.trie import Trie, build_trie
+from gputok.unicode.charset import CharSet
 
 UNKNOWN_PENALTY = 10.0
 RECENTRE_AT = 100_000.0  # sentencepiece subtracts the sum from itself beyond this.
@@ -31,6 +33,7 @@ _FAR_AHEAD = 1 << 30
 
 class Unigram(NamedTuple):
     trie: Trie
+    openers: CharTable  # 1 for each character that some token starts with.
     scores: F64  # By id, then the score of an unknown character, then the greatest magnitude.
     unknowns: Unknowns
     unknown_score: int  # Its index in `scores`.
@@ -45,7 +48,7 @@ class Unigram(NamedTuple):
     def add(self, total: float, amount: float) -> float:
         return round_to_float32(total + amount) if self.running_float32 else total + amount
 
-    @device
+    @outlined
     def solve(
         self, text: U8, start: int, stop: int, work: Work, base: int, total: float
     ) -> tuple[int, float, bool]:
@@ -63,8 +66,9 @@ class Unigram(NamedTuple):
                 for cell in range(shift + at + 1, shift + frontier + 1):
                     work.scores[cell] = self.add(work.scores[cell], -total)
                 total = 0.0
-            char_end = at + utf8.char_size(text[at])
-            node, end, known = 0, at, False
+            code, size = utf8.decode(text, at)
+            char_end, end, known = at + size, at, False
+            node = 0 if self.openers.get(code) else MISSING
             while end < stop and node != MISSING:
                 node, token = self.trie.step(node, text[end])
                 end += 1
@@ -140,6 +144,9 @@ def build_unigram(model: UnigramModel) -> BuiltModel:
         unknown = float(np.float32(unknown))
     tables = Unigram(
         trie=build_trie(pieces),
+        openers=build_char_table(
+            membership(CharSet.of({token[0] for token in model.vocab if token}))
+        ),
         scores=table([*model.scores, unknown, greatest_magnitude(model)], np.float64),
         unknowns=build_unknowns(model.unk_id, model.byte_ids),
         unknown_score=len(model.scores),

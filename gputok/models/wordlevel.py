@@ -7,7 +7,7 @@ from gputok.runtime.language import device
 from gputok.spec import WORD_MARK, WordLevelModel
 from gputok.stages import utf8
 from gputok.stages.stream import Stream
-from gputok.structures.hashmap import MISSING
+from gputok.structures.key_index import MISSING
 from gputok.structures.trie import Trie, build_trie
 
 _WORD_MARK = int.from_bytes(WORD_MARK.encode(), "little")

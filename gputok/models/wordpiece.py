@@ -10,7 +10,7 @@ from gputok.runtime.language import device
 from gputok.spec import WordPieceModel
 from gputok.stages import utf8
 from gputok.stages.stream import Stream
-from gputok.structures.hashmap import MISSING
+from gputok.structures.key_index import MISSING
 from gputok.structures.trie import Trie, build_trie
 
 

@@ -18,7 +18,7 @@ import torch
 from gputok.limits import MAX_TOKEN_ID
 from gputok.runtime.language import F64, I32, I64, U8, device
 from gputok.runtime.schedule import Program
-from gputok.structures.hashmap import MISSING
+from gputok.structures.key_index import MISSING
 from gputok.structures.tensors import table
 
 NO_UNKNOWN_TOKEN = MAX_TOKEN_ID + 1  # Stands where a model needs an unknown token that it lacks.

@@ -32,6 +32,7 @@ _templates: dict[Callable[..., Any], type] = {}
 def lowered(function: Callable[..., Any], kinds: tuple[Any, ...]) -> Any:
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    flags.forceinline = not hasattr(function, "is_outlined")
     flags.error_model, flags.nrt = "numpy", False
     contexts = cpu_target.typing_context, cpu_target.target_context
     with global_compiler_lock, target_override("cpu"):

@@ -122,6 +122,12 @@ def _link(entry: str, body: str, name: str, machine: Any) -> Any:
             value.linkage = "internal"
             if value.is_function and machine.triple == PTX_TRIPLE:
                 value.add_function_attribute("alwaysinline")
+            elif (
+                value.is_function
+                and not any(b"alwaysinline" in a for a in value.attributes)
+                and "gputok" in value.name
+            ):
+                value.add_function_attribute("noinline")
     options = llvm.create_pipeline_tuning_options(speed_level=3)
     options.loop_vectorization = options.loop_unrolling = machine.triple != PTX_TRIPLE
     passes = llvm.create_pass_builder(machine, options)

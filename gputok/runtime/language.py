@@ -25,9 +25,15 @@ DEVICE_FUNCTIONS: list[Callable[..., Any]] = []
 
 
 def device(function: Function) -> Function:
-    """Makes a function, or a NamedTuple's method, callable from kernels."""
+    """Makes a function, or a NamedTuple's method, callable from kernels. It is always inlined."""
     DEVICE_FUNCTIONS.append(function)
     return function
+
+
+def outlined(function: Function) -> Function:
+    """Like `device`, but it stays a call on the CPU, so that it takes no registers from a hot loop."""
+    function.is_outlined = True  # type: ignore[attr-defined]
+    return device(function)
 
 
 def load_word(pointer: Ints, index: int) -> int:
@@ -48,6 +54,14 @@ def block_between(pointer: U8, index: int, low: int, high: int) -> int:
 
 def least_of_16(pointer: I32, index: int) -> int:
     """The least of `pointer[index : index + 16]`."""
+
+
+def least_of_64(pointer: I32, index: int) -> int:
+    """The least of `pointer[index : index + 64]`."""
+
+
+def choose(condition: bool, if_true: int, if_false: int) -> int:
+    """A conditional that stays a select, for conditions that a branch predictor cannot learn."""
 
 
 def lowest_bit(mask: int) -> int:

@@ -3,6 +3,7 @@
 Each body is target-neutral LLVM IR, so that one module serves the CPU and CUDA.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -153,10 +154,21 @@ def _block_between(call: Call) -> Any:
     return builder.bitcast(inside, WORD)
 
 
-@lowers(language.least_of_16)
-def _least_of_16(call: Call) -> Any:
-    values = call.builder.load(call.address(ir.VectorType(INT, 16)), align=4)
-    return call.builder.sext(call.llvm("llvm.vector.reduce.smin.v16i32", INT, values), WORD)
+def _least(count: int, call: Call) -> Any:
+    values = call.builder.load(call.address(ir.VectorType(INT, count)), align=4)
+    return call.builder.sext(call.llvm(f"llvm.vector.reduce.smin.v{count}i32", INT, values), WORD)
+
+
+lowers(language.least_of_16)(functools.partial(_least, 16))
+lowers(language.least_of_64)(functools.partial(_least, 64))
+
+
+@lowers(language.choose)
+def _choose(call: Call) -> Any:
+    condition = call.builder.icmp_unsigned("!=", call.arguments[0], WORD(0))
+    chosen = call.builder.select(condition, *call.arguments[1:])
+    chosen.set_metadata("unpredictable", call.builder.module.add_metadata([]))
+    return chosen
 
 
 @lowers(language.lowest_bit)

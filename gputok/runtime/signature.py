@@ -87,7 +87,7 @@ def digest(function: Callable[..., None], signature: Signature) -> str:
 
     def contents(value: Any) -> Any:
         if isinstance(value, FunctionType):
-            return value.__code__
+            return value.__code__, hasattr(value, "is_outlined")
         hasher.update(repr(getattr(value, "_fields", ())).encode())
         members = vars(value).values()
         return tuple(m for m in members if isinstance(m, FunctionType) and m in on_device)

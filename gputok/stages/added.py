@@ -37,7 +37,7 @@ from gputok.stages.stream import (
     Stream,
 )
 from gputok.structures.char_table import CharTable, build_char_table, membership
-from gputok.structures.hashmap import MISSING
+from gputok.structures.key_index import MISSING
 from gputok.structures.tensors import table
 from gputok.structures.trie import Trie, build_trie
 from gputok.unicode.tables import char_class

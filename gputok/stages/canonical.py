@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gputok.runtime.language import device
+from gputok.runtime.language import I32, device
 from gputok.stages import utf8
 from gputok.stages.rewrite import INSERTED, Job
 from gputok.stages.stream import ALIGNMENT, SKIP, Stream
 from gputok.structures.char_table import CharTable, build_char_table
-from gputok.structures.hashmap import MISSING, HashMap, build_hash_map
+from gputok.structures.key_index import MISSING, KeyIndex, build_key_index
+from gputok.structures.tensors import table
 from gputok.unicode import tables
 from gputok.unicode.charset import CODE_POINTS
 
@@ -25,8 +26,8 @@ _JOINS = 0x100  # Composes with some character before it.
 
 
 @device
-def _properties(table: CharTable, source: Stream, at: int) -> int:
-    return 0 if source.marks[at] & SKIP else table.get(utf8.decode(source.text, at)[0])
+def _properties(properties: CharTable, source: Stream, at: int) -> int:
+    return 0 if source.marks[at] & SKIP else properties.get(utf8.decode(source.text, at)[0])
 
 
 @device
@@ -54,7 +55,12 @@ class Reorder(NamedTuple):
         source = job.source
         if self.restarts(source, at):
             out = job.put_char(out, at, source.marks[at], at)
-            return job.copy_ascii(_after(source, at), stop, out)
+            at, out = job.copy_ascii(_after(source, at), stop, out)
+            return (
+                job.copy_calm(self.properties, at, stop, out)
+                if source.text[at + 8] >= 0x80
+                else (at, out)
+            )
         origin, cursor, end, wanted = at, at, at, 0
         while wanted <= _CLASS:
             end, following = at, _CLASS + 1
@@ -77,7 +83,8 @@ class Reorder(NamedTuple):
 
 class Compose(NamedTuple):
     properties: CharTable
-    pairs: HashMap
+    pairs: KeyIndex  # Of `first << 21 | second`.
+    composed: I32
 
     @device
     def restarts(self, source: Stream, at: int) -> bool:
@@ -116,9 +123,9 @@ class Compose(NamedTuple):
         while is_starter and not source.marks[at] & SKIP:
             other, size = utf8.decode(source.text, at)
             kind, original = self.properties.get(other) & _CLASS, not source.marks[at] & INSERTED
-            composed = self.pairs.get(code << 32 | other) if blocking < kind else MISSING
-            if composed != MISSING:
-                code, originals = composed, originals + original
+            pair = self.pairs.find(code << 21 | other) if blocking < kind else MISSING
+            if pair != MISSING:
+                code, originals = self.composed[pair], originals + original
             elif kind == 0:
                 break
             else:
@@ -146,5 +153,7 @@ def build_reorder() -> Reorder:
 
 def build_compose() -> Compose:
     pairs = tables.compositions()
-    keys = [ord(first) << 32 | ord(second) for first, second in pairs]
-    return Compose(_property_table(), build_hash_map(keys, [ord(char) for char in pairs.values()]))
+    keys = [ord(first) << 21 | ord(second) for first, second in pairs]
+    return Compose(
+        _property_table(), build_key_index(keys), table([ord(char) for char in pairs.values()])
+    )

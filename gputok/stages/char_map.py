@@ -8,7 +8,7 @@ import numpy as np
 from gputok.runtime.language import I32, I64, U8, device, load_word, low_bits
 from gputok.spec import Prepend
 from gputok.stages import utf8
-from gputok.stages.rewrite import Job, build_shortcuts
+from gputok.stages.rewrite import Job, build_shortcuts, leads_without
 from gputok.stages.stream import ORIGIN, SKIP, START, Stream
 from gputok.structures.char_table import CharTable, build_char_table
 from gputok.structures.tensors import byte_table, ends_of, table
@@ -70,7 +70,9 @@ def build_char_map(mapping: Mapping[int, str], prefix: Prepend | None) -> CharMa
         entries=build_char_table(entries),
         offsets=table(ends_of([len(text) for text in texts])),
         texts=byte_table(b"".join(texts)),
-        shortcuts=build_shortcuts({code: mapping.get(code, chr(code)) for code in range(128)}),
+        shortcuts=build_shortcuts(
+            {code: mapping.get(code, chr(code)) for code in range(128)}, leads_without(entries)
+        ),
         unless_present=prefix.unless_present,
         first_only=prefix.first_only,
     )

@@ -5,11 +5,12 @@ from typing import NamedTuple
 from gputok.runtime.language import I64, device
 from gputok.spec import LongestCharsmap, Pattern
 from gputok.stages import utf8
-from gputok.stages.darts import Darts, Survey
+from gputok.stages.darts import Darts, Survey, key_openers
 from gputok.stages.match import IN_MATCH, MATCH_BEGINS
 from gputok.stages.rewrite import INSERTED, Job, build_shortcuts
 from gputok.stages.stream import NOTE_B, ORIGIN, SKIP, TRUSTED, Stream
-from gputok.structures.hashmap import MISSING
+from gputok.structures.char_table import CharTable, build_char_table
+from gputok.structures.key_index import MISSING
 from gputok.structures.trie import Trie, build_trie
 
 DUMMY = NOTE_B  # On the space that ByLongestKey adds after a piece.
@@ -115,6 +116,7 @@ class ByLongestKey(NamedTuple):
 
     darts: Darts
     protected: Trie
+    openers: CharTable  # 1 for each character that may start a key or a protected piece.
     shortcuts: I64
     longest_protected: int
     space_before: int
@@ -174,6 +176,8 @@ class ByLongestKey(NamedTuple):
                 at, out = job.hurry(self.shortcuts, at, stop, out)
                 if at > end and source.text[at] >= 0x80:  # A key may start one byte back.
                     at, out = at - 1, out - 1
+            if not blank and source.text[at] >= 0x80:
+                at, out = job.copy_calm(self.openers, at, stop, out)
         if self.space_after and not blank:
             out = job.put(out, _SPACE, 1, DUMMY, utf8.char_start(source.text, at - 1))
         return at, out
@@ -186,9 +190,12 @@ def build_by_grapheme(survey: Survey) -> ByGrapheme:
 def build_by_longest_key(survey: Survey, step: LongestCharsmap) -> ByLongestKey:
     protected = [piece.encode() for piece in step.protected]
     plain = survey.plain - {piece[0] for piece in protected}
+    openers = key_openers(survey.darts)
+    openers[[ord(piece[0]) for piece in step.protected]] = 1
     return ByLongestKey(
         darts=survey.darts,
         protected=build_trie(dict.fromkeys(protected, 0)),
+        openers=build_char_table(openers),
         shortcuts=build_shortcuts({byte: chr(byte) for byte in plain}),
         longest_protected=max(map(len, protected), default=0),
         space_before=step.dummy_space == "before",

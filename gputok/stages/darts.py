@@ -15,8 +15,9 @@ from gputok.errors import FormatError
 from gputok.limits import MAX_GROWTH
 from gputok.runtime.language import I64, U8, device
 from gputok.stages import utf8
-from gputok.structures.hashmap import MISSING
+from gputok.structures.key_index import MISSING
 from gputok.structures.tensors import byte_table, table
+from gputok.unicode.charset import CODE_POINTS
 
 _VALUE = 1 << 31
 _LABEL, _ENDS_KEY = _VALUE | 0xFF, 1 << 8
@@ -109,3 +110,17 @@ def read_darts(data: bytes) -> Survey:
     darts = Darts(table(units, np.int64), len(units), byte_table(texts.tobytes()), len(levels) - 1)
     plain = frozenset(range(128)) - frozenset(busy.tolist())
     return Survey(darts, growth, plain, frozenset(labels[inner].tolist()))
+
+
+def key_openers(darts: Darts) -> np.ndarray:
+    """1 for each code point that may start a key. All of those beyond 16 bits are taken to."""
+    units, codes = darts.units.numpy(), np.arange(0x10000)
+    size = 1 + (codes >= 0x80) + (codes >= 0x800)
+    base, alive = np.full(len(codes), _offset(units[0])), codes >= 0
+    for k in range(3):
+        bits = codes >> 6 * np.maximum(size - 1 - k, 0)
+        byte = 0x80 | bits & 0x3F if k else np.where(size == 1, codes, 0xF00 >> size & 0xF0 | bits)
+        index = np.minimum(base ^ byte, len(units) - 1)
+        alive &= (k >= size) | (units[index] & _LABEL == byte)
+        base = index ^ _offset(units[index])
+    return np.pad(alive, (0, CODE_POINTS - len(codes)), constant_values=True).astype(np.int32)

@@ -9,6 +9,7 @@ A tile does everything from its first restart to the next tile's. With one tile,
 nothing needs counting first.
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ from gputok.stages.stream import (
     STATUS,
     Stream,
 )
+from gputok.structures.char_table import CharTable
 from gputok.structures.tensors import table
 
 INSERTED = NOTE_A  # On each character but the first of what one character or key became.
@@ -84,6 +86,22 @@ class Job(NamedTuple):
             store_word(target.text, out, shortcut >> 8)
             store_word(target.marks, out, 0)
             at, out = at + 1, out + (shortcut & 0xFF)
+        while utf8.is_continuation(source.text[at]):  # It ran out of room within a character.
+            at, out = at - 1, out - 1
+        return at, out
+
+    @device
+    def copy_calm(self, busy: CharTable, at: int, stop: int, out: int) -> tuple[int, int]:
+        """Copies unmarked characters for as long as their value in `busy` is 0."""
+        source, target = self.source, self.target
+        stop = at if target.aligned else min(stop, at + self.limit - out - 8)
+        while at < stop:
+            code, size = utf8.decode(source.text, at)
+            if source.marks[at] or busy.get(code):
+                break
+            store_word(target.text, out, load_word(source.text, at))
+            store_word(target.marks, out, 0)
+            at, out = at + size, out + size
         return at, out
 
     @device
@@ -101,13 +119,26 @@ class Job(NamedTuple):
         return at, out
 
 
-def build_shortcuts(replacements: dict[int, str]) -> torch.Tensor:
-    """The table for `Job.hurry`, from what ASCII characters become: up to four bytes each."""
+def build_shortcuts(replacements: dict[int, str], kept_leads: Iterable[int] = ()) -> torch.Tensor:
+    """The table for `Job.hurry`: from ASCII, and the first bytes of characters that never change."""
     shortcuts = [SLOW] * 256
+    for byte in (*range(0x80, 0xC0), *kept_leads):
+        shortcuts[byte] = byte << 8 | 1
     for byte, text in replacements.items():
         if len(text) == 1:
             shortcuts[byte] = int.from_bytes(text.encode(), "little") << 8 | len(text.encode())
     return table(shortcuts, np.int64)
+
+
+def leads_without(busy: np.ndarray) -> list[int]:
+    """The first bytes that start no character with a nonzero value in `busy`."""
+    starts = [
+        *range(0x80, 0x800, 0x40),
+        0x800,
+        *range(0x1000, 0x10001, 0x1000),
+        *range(0x40000, 0x110000, 0x40000),
+    ]
+    return (0xC2 + np.flatnonzero(~np.logical_or.reduceat(busy, starts))).tolist()
 
 
 @device

@@ -7,7 +7,7 @@ Spaces that the charsmap put inside one replacement are INSERTED, and share the 
 
 from typing import NamedTuple
 
-from gputok.runtime.language import I64, device
+from gputok.runtime.language import BLOCK, I64, block_between, block_has, device, lowest_bit
 from gputok.spec import CollapseSpaces
 from gputok.stages import utf8
 from gputok.stages.charsmap import DUMMY
@@ -39,7 +39,7 @@ class Collapser(NamedTuple):
             end += utf8.char_size(source.text[end])
         if end == at:
             out = job.put_char(out, at, job.inherited(at), at)
-            return job.hurry(self.shortcuts, at + utf8.char_size(source.text[at]), stop, out)
+            return self.hurry(job, at + utf8.char_size(source.text[at]), stop, out)
         if source.marks[end] & SKIP:
             if source.marks[end - 1] & DUMMY:
                 out = job.put(out, self.space, self.size, 0, end - 1)
@@ -51,13 +51,37 @@ class Collapser(NamedTuple):
             if not dropping:
                 out = job.put(out, self.space, self.size, job.inherited(at), at)
             at, after_space = at + utf8.char_size(source.text[at]), is_space
-        return job.hurry(self.shortcuts, at, stop, out)
+        return at, out
+
+    @device
+    def hurry(self, job: Job, at: int, stop: int, out: int) -> tuple[int, int]:
+        """Takes lone spaces in its stride, as far as the next mark, double space or possible ▁."""
+        source, end = job.source, at
+        while end < stop and not source.aligned:
+            block = end & -BLOCK
+            spaces = block_between(source.text, block, _SPACE, _SPACE)
+            word_marks = (
+                block_between(source.text, block, 0xE2, 0xE2)
+                & block_between(source.text, block, 0x96, 0x96) >> 1
+            )
+            busy = block_has(source.marks, block, 0xFF) | spaces & spaces << 1 | word_marks
+            if source.text[block + BLOCK - 1] == _SPACE or source.text[block + BLOCK - 1] == 0xE2:
+                busy |= -1 << BLOCK - 1  # What follows is in the next block.
+            end = block + lowest_bit(busy & -1 << end - block)
+            if end < block + BLOCK:
+                break
+        end = min(end, stop)
+        if end > at and source.text[end - 1] == _SPACE:
+            end -= 1
+        return job.hurry(self.shortcuts, at, end, out)
 
 
 def build_collapser(step: CollapseSpaces) -> Collapser:
     space = step.space.encode()
     return Collapser(
-        shortcuts=build_shortcuts({byte: chr(byte) for byte in range(128) if byte != _SPACE}),
+        shortcuts=build_shortcuts(
+            {byte: chr(byte) for byte in range(128)} | {_SPACE: step.space}, range(0xC2, 0xF5)
+        ),
         space=int.from_bytes(space, "little"),
         size=len(space),
         space_before=step.dummy_space == "before",

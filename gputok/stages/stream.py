@@ -34,7 +34,7 @@ ALIGNMENT = ORIGIN | TRUSTED  # Marks that a character passes on to whatever it 
 SLACK = 2 * BLOCK
 
 # The words of a run's state, which is zero when the run starts.
-STATUS, MISSES, STATE_WORDS = 0, 1, 2
+STATUS, MISSES, CURSOR, STATE_WORDS = range(4)
 OVERFLOW, INVALID_TEXT, INVALID_OFFSETS = 1, 2, 3
 
 

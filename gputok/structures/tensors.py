@@ -8,10 +8,14 @@ import torch
 
 def table(values: Any, dtype: type = np.int32) -> torch.Tensor:
     """A flat CPU tensor in torch's own aligned memory. Never empty, so never a null pointer."""
-    array = np.asarray(values, dtype).ravel()
+    array = np.asarray(values, dtype).reshape(-1)
     tensor = torch.empty(max(array.size, 1), dtype=getattr(torch, array.dtype.name), device="cpu")
     tensor.numpy()[:] = array if array.size else 0
     return tensor
+
+
+def zeros(count: int) -> torch.Tensor:
+    return table(np.broadcast_to(np.int64(0), count), np.int64)
 
 
 def byte_table(data: bytes) -> torch.Tensor:

@@ -1,0 +1,147 @@
+"""How a CPU thread encodes the pieces that its caches lack: many at a time.
+
+    encode_all(stream, misses, count, work)
+
+A merge waits for a lookup, which waits for memory, and the next merge waits for that. So BPE takes
+all its pieces a merge at a time, and does each round's lookups in one loop, where they overlap.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from gputok.models.bpe import Bpe
+from gputok.models.merging import LANE_BITS, NO_MERGE, SHORT, gather_live, join_pair
+from gputok.models.work import Work
+from gputok.runtime.language import (
+    I32,
+    I64,
+    LOCAL_INTS,
+    choose,
+    device,
+    least_of_64,
+    low_bits,
+    outlined,
+)
+from gputok.runtime.schedule import Program
+from gputok.stages.stream import Stream
+from gputok.structures.key_index import MISSING
+
+MOST_MISSES = 64
+# A miss: its piece, its cells in `work`, and the count of its tokens: 0 until it is encoded.
+FROM, TO, BASE, COUNT, GAP, ENTRY, MISS = range(7)
+_NO_KEY = NO_MERGE << LANE_BITS
+
+
+class OneByOne(NamedTuple):
+    model: Any
+
+    @outlined
+    def encode_all(self, stream: Stream, misses: I64, count: int, work: Work) -> None:
+        for miss in range(0, MISS * count, MISS):
+            if misses[miss + COUNT] == 0:
+                start, stop = misses[miss + FROM], misses[miss + TO]
+                misses[miss + COUNT] = self.model.encode(
+                    stream, start, stop, work, misses[miss + BASE]
+                )
+
+
+class Lockstep(NamedTuple):
+    bpe: Bpe
+    keys: I32  # [miss, LOCAL_INTS], as in `Merges.merge_short`; and so is `merged`.
+    merged: I32
+    alive: I64  # By miss.
+    active: I32  # The misses that may still merge.
+    wanted: I32  # [lookup, 3]: the two symbols, and the cell of `keys` that the answer goes in.
+
+    @outlined
+    def encode_all(self, stream: Stream, misses: I64, count: int, work: Work) -> None:
+        active, lookups = self.begin(stream, misses, count, work)
+        while active:
+            self.answer(lookups)
+            active, lookups = self.advance(misses, active, work)
+        for number in range(count):
+            miss = MISS * number
+            if self.alive[number]:
+                start, base = misses[miss + FROM], misses[miss + BASE]
+                tokens = gather_live(work, base, self.alive[number])
+                misses[miss + COUNT] = self.bpe.alphabet.settle(
+                    stream.text, start, work, base, tokens
+                )
+
+    @device
+    def begin(self, stream: Stream, misses: I64, count: int, work: Work) -> tuple[int, int]:
+        """Spells each piece out, and asks for all its pairs. A long one is merged here and now."""
+        bpe, text, active, lookups = self.bpe, stream.text, 0, 0
+        for number in range(count):
+            miss, self.alive[number] = MISS * number, 0
+            start, stop, base = misses[miss + FROM], misses[miss + TO], misses[miss + BASE]
+            if misses[miss + COUNT]:
+                continue
+            token = bpe.unreachable.exact(text, start, stop)
+            if token != MISSING:
+                misses[miss + COUNT] = work.push(base, token, stop) - base
+                continue
+            symbols = bpe.alphabet.spell(text, start, stop, work, base)
+            if symbols > SHORT:
+                symbols = bpe.merges.merge_long(work, base, symbols, 0, 0)
+                misses[miss + COUNT] = bpe.alphabet.settle(text, start, work, base, symbols)
+                continue
+            for k in range(LOCAL_INTS):
+                self.keys[LOCAL_INTS * number + k] = _NO_KEY
+            for k in range(symbols - 1):
+                lookups = self.ask(
+                    lookups, work.ids[base + k], work.ids[base + k + 1], LOCAL_INTS * number + k
+                )
+            self.alive[number], self.active[active], active = low_bits(symbols), number, active + 1
+        return active, lookups
+
+    @device
+    def ask(self, at: int, left: int, right: int, cell: int) -> int:
+        self.wanted[at], self.wanted[at + 1], self.wanted[at + 2] = left, right, cell
+        return at + 3
+
+    @device
+    def answer(self, lookups: int) -> None:
+        for at in range(0, lookups, 3):
+            cell = self.wanted[at + 2]
+            rank, self.merged[cell] = self.bpe.merges.lookup_pair(
+                self.wanted[at], self.wanted[at + 1]
+            )
+            self.keys[cell] = rank << LANE_BITS | cell & LOCAL_INTS - 1
+
+    @device
+    def advance(self, misses: I64, active: int, work: Work) -> tuple[int, int]:
+        """Makes one merge in each piece that has one, and asks for the pairs on either side."""
+        going = lookups = 0
+        for k in range(active):
+            number = self.active[k]
+            best = least_of_64(self.keys, LOCAL_INTS * number)
+            self.active[going] = number << LANE_BITS | best & LOCAL_INTS - 1
+            going += best < _NO_KEY
+        for k in range(going):
+            cell = self.active[k]
+            number, at = cell >> LANE_BITS, cell & LOCAL_INTS - 1
+            base, row, token = misses[MISS * number + BASE], cell - at, self.merged[cell]
+            self.alive[number], previous, right, following = join_pair(
+                work, base, self.alive[number], at, token
+            )
+            self.keys[cell] = self.keys[row + right] = _NO_KEY
+            self.active[k], has_previous, has_following = number, previous >= 0, following <= SHORT
+            asked = self.ask(lookups, work.ids[base + max(previous, 0)], token, row + previous)
+            lookups = choose(has_previous, asked, lookups)
+            asked = self.ask(
+                lookups, token, work.ids[base + choose(has_following, following, 0)], cell
+            )
+            lookups = choose(has_following, asked, lookups)
+        return going, lookups
+
+
+def batched(program: Program, model: Any) -> OneByOne | Lockstep:
+    if not isinstance(model, Bpe):
+        return OneByOne(model)
+    cells = MOST_MISSES * LOCAL_INTS
+    keys, merged, active, wanted = (
+        program.buffer(size, torch.int32) for size in (cells, cells, MOST_MISSES, 3 * cells)
+    )
+    return Lockstep(model, keys, merged, program.buffer(MOST_MISSES, torch.int64), active, wanted)
