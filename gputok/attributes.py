@@ -57,9 +57,7 @@ class Attributes:
 
     def _adopt(self, settings: Settings) -> None:
         def first_id(*tokens: str | None) -> int | None:
-            return next(
-                (self._vocabulary.ids[token] for token in tokens if token is not None), None
-            )
+            return next((self._vocabulary.ids[token] for token in tokens if token is not None), None)
 
         bos_id = first_id(settings.bos_token, settings.cls_token)
         eos_id = first_id(settings.eos_token, settings.sep_token)
@@ -93,6 +91,7 @@ class Attributes:
             raise InvalidTypeError(f"{name} must be a string, not {type(value).__name__}.")
         elif name in ROLES and value not in self._vocabulary.ids:
             raise InvalidValueError(
-                f"{value!r} is not in the vocabulary. Add it first: tok = tok.with_tokens([{value!r}], special=True)."
+                f"{value!r} is not in the vocabulary. Add it first: "
+                f"tok = tok.with_tokens([{value!r}], special=True)."
             )
         self._adopt(self._state[0].settings._replace(**{name.removesuffix("_id"): value}))

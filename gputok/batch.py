@@ -31,9 +31,7 @@ class Batch(dict[str, Any]):
         return self._map(torch.Tensor.pin_memory)
 
     def _map(self, change: Any) -> "Batch":
-        changed = Batch(
-            {k: change(v) if isinstance(v, torch.Tensor) else v for k, v in self.items()}
-        )
+        changed = Batch({k: change(v) if isinstance(v, torch.Tensor) else v for k, v in self.items()})
         changed.status = self.status
         return changed
 

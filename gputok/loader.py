@@ -10,13 +10,7 @@ import torch
 
 from gputok.batch import Batch
 from gputok.collate.extras import labels_of
-from gputok.errors import (
-    GputokError,
-    InvalidTypeError,
-    InvalidValueError,
-    UnsupportedError,
-    check_count,
-)
+from gputok.errors import GputokError, InvalidTypeError, InvalidValueError, UnsupportedError, check_count
 from gputok.runtime.background import ahead
 from gputok.tokenizer import Tokenizer
 
@@ -62,27 +56,19 @@ class PackedLoader:
         if isinstance(texts, str | bytes) or (
             not isinstance(texts, Iterable) and not hasattr(texts, "__getitem__")
         ):
-            raise InvalidTypeError(
-                f"texts must be an iterable of strings, not {type(texts).__name__}."
-            )
+            raise InvalidTypeError(f"texts must be an iterable of strings, not {type(texts).__name__}.")
         if not isinstance(tok, Tokenizer):
             raise InvalidTypeError(f"tok must be a gputok.Tokenizer, not {type(tok).__name__}.")
         self._shape = tuple(
             check_count(name, value, least=1)
-            for name, value in (
-                ("world_size", world_size),
-                ("batch_size", batch_size),
-                ("seq_len", seq_len),
-            )
+            for name, value in (("world_size", world_size), ("batch_size", batch_size), ("seq_len", seq_len))
         )
         if check_count("rank", rank) >= world_size:
             raise InvalidValueError(f"rank={rank} must be less than world_size={world_size}.")
         self._texts, self._tok, self._rank = texts, tok, rank
         self._options = {"dropout": 0.0, **options, "add_eos": True}
         if self._options["dropout"]:
-            raise InvalidValueError(
-                "With dropout, ranks would disagree and a run could not be resumed."
-            )
+            raise InvalidValueError("With dropout, ranks would disagree and a run could not be resumed.")
         self._identity = {
             "tokenizer": tok.fingerprint,
             "empty document": tok.encode("", **self._options),
@@ -103,15 +89,10 @@ class PackedLoader:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Makes the next iteration go on from there. Later ones start again from the beginning."""
-        if (
-            not isinstance(state, dict)
-            or not {"version", "batches", *_Place._fields} <= state.keys()
-        ):
+        if not isinstance(state, dict) or not {"version", "batches", *_Place._fields} <= state.keys():
             raise InvalidValueError("This is not the state of a PackedLoader.")
         if state["version"] > STATE_VERSION:
-            raise UnsupportedError(
-                f"This state has format {state['version']}, from a newer gputok. Upgrade."
-            )
+            raise UnsupportedError(f"This state has format {state['version']}, from a newer gputok. Upgrade.")
         for name, value in self._identity.items():
             if state.get(name) != value:
                 raise InvalidValueError(
@@ -144,9 +125,7 @@ class PackedLoader:
         has_state = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
         if has_state and start.source is not None:
             source.load_state_dict(copy.deepcopy(start.source))
-        texts = islice(
-            source, 0 if has_state and start.source is not None else start.documents, None
-        )
+        texts = islice(source, 0 if has_state and start.source is not None else start.documents, None)
         place = start._replace(tokens=0)
         while True:
             group, size = [], 0
@@ -163,8 +142,7 @@ class PackedLoader:
                 return
             yield place, group
             place = _Place(
-                place.documents + len(group),
-                copy.deepcopy(source.state_dict()) if has_state else None,
+                place.documents + len(group), copy.deepcopy(source.state_dict()) if has_state else None
             )
 
     def _groups(self, start: _Place) -> Iterator[_Group]:
@@ -181,8 +159,7 @@ class PackedLoader:
                 if not used:
                     continue
                 places = [
-                    place._replace(tokens=len(ids) - total + end)
-                    for end in range(step, used + 1, step)
+                    place._replace(tokens=len(ids) - total + end) for end in range(step, used + 1, step)
                 ]
                 ids, opens = (torch.cat(parts) for parts in zip(*spare))
                 spare = [(ids[used:], opens[used:])]
@@ -203,6 +180,4 @@ class PackedLoader:
             rows = self._tok.encode_batch(texts, **self._options)
         except GputokError as error:
             raise type(error)(f"Counting rows from document {first}: {error}") from None
-        return rows.ids, torch.zeros_like(rows.ids, dtype=torch.bool).index_fill_(
-            0, rows.offsets[:-1], True
-        )
+        return rows.ids, torch.zeros_like(rows.ids, dtype=torch.bool).index_fill_(0, rows.offsets[:-1], True)

@@ -34,9 +34,7 @@ class Loadable(Attributes):
     any assignable attribute, such as `padding_side="left"`."""
 
     def __init__(self) -> None:
-        raise InvalidTypeError(
-            "Make a Tokenizer with from_pretrained, from_file or another loader."
-        )
+        raise InvalidTypeError("Make a Tokenizer with from_pretrained, from_file or another loader.")
 
     @classmethod
     def from_pretrained(
@@ -53,21 +51,14 @@ class Loadable(Attributes):
     ) -> Self:
         """A Hub repository or a folder, with the special tokens and settings in its config files."""
         if not isinstance(name_or_folder, str | os.PathLike):
-            raise InvalidTypeError(
-                f"Expected a name or a folder, not {type(name_or_folder).__name__}."
-            )
+            raise InvalidTypeError(f"Expected a name or a folder, not {type(name_or_folder).__name__}.")
         path, name = Path(name_or_folder).expanduser(), os.fspath(name_or_folder)
         if os.path.isfile(path):
             return cls.from_file(path, device, **attributes)
         if os.path.isdir(path):
             folder = Folder(path / (subfolder or ""))
         elif isinstance(name_or_folder, str) and name.count("/") < 2 and name[:1] not in "/.~":
-            options = {
-                "revision": revision,
-                "subfolder": subfolder,
-                "token": token,
-                "cache_dir": cache_dir,
-            }
+            options = {"revision": revision, "subfolder": subfolder, "token": token, "cache_dir": cache_dir}
             folder = HubRepository(name, options | {"local_files_only": local_files_only})
         else:
             raise NotFoundError(f"{name}: no such folder.")
@@ -100,9 +91,7 @@ class Loadable(Attributes):
         **attributes: Any,
     ) -> Self:
         """A `tiktoken.Encoding`, or a rank file with its pattern. Gives `encode_ordinary`'s ids."""
-        return cls._load(
-            live.from_tiktoken(encoding, pattern, special_tokens), None, device, attributes
-        )
+        return cls._load(live.from_tiktoken(encoding, pattern, special_tokens), None, device, attributes)
 
     @classmethod
     def from_transformers(cls, tokenizer: Any, device: Any = None, **attributes: Any) -> Self:
@@ -147,9 +136,7 @@ class Loadable(Attributes):
     ) -> None:
         self._source, self._vocabulary = source, Vocabulary(spec)
         with naming(source.name):
-            self._encoder = Encoder(
-                engine_for(spec, device, pipeline or compile_pipeline(spec)), device
-            )
+            self._encoder = Encoder(engine_for(spec, device, pipeline or compile_pipeline(spec)), device)
             self._decoder = Decoder(spec, self._vocabulary)
         known, fallbacks = self._vocabulary.ids, dict(spec.roles if fills_roles else ())
         roles = {r: t if (t := getattr(settings, r)) in known else fallbacks.get(r) for r in ROLES}
@@ -161,11 +148,7 @@ class Loadable(Attributes):
         """A new tokenizer, with its tables on `device`."""
         twin, engine = type(self).__new__(type(self)), self._encoder.engine
         twin._build(
-            self._source,
-            engine.spec,
-            self._state[0].settings,
-            resolve_device(device),
-            engine.host_pipeline,
+            self._source, engine.spec, self._state[0].settings, resolve_device(device), engine.host_pipeline
         )
         return twin
 
@@ -178,19 +161,12 @@ class Loadable(Attributes):
         for token in [tokens] if isinstance(tokens, str) else tokens:
             content = getattr(token, "content", token)
             if not isinstance(content, str) or not content:
-                raise InvalidValueError(
-                    f"A token must be a string that is not empty, not {token!r}."
-                )
+                raise InvalidValueError(f"A token must be a string that is not empty, not {token!r}.")
             is_special = bool(special or getattr(token, "special", False))
             if content in added or (token is content and self._has_added(content, is_special)):
                 continue
-            flags = {
-                name: bool(getattr(token, name, False))
-                for name in ("single_word", "lstrip", "rstrip")
-            }
-            index, following = (
-                (ids[content], following) if content in ids else (following, following + 1)
-            )
+            flags = {name: bool(getattr(token, name, False)) for name in ("single_word", "lstrip", "rstrip")}
+            index, following = (ids[content], following) if content in ids else (following, following + 1)
             added[content] = AddedToken(
                 index, content, is_special, getattr(token, "normalized", not is_special), **flags
             )
@@ -199,19 +175,12 @@ class Loadable(Attributes):
         # In a SentencePiece model the tokens are pieces, so its model's tables change too.
         like = None if source.kind == "sentencepiece" else self._encoder.engine.host_pipeline
         twin._build(
-            source,
-            spec,
-            self._state[0].settings,
-            self._encoder.device,
-            compile_pipeline(spec, like=like),
+            source, spec, self._state[0].settings, self._encoder.device, compile_pipeline(spec, like=like)
         )
         return twin
 
     def _has_added(self, content: str, special: bool) -> bool:
-        return any(
-            t.content == content and t.special >= special
-            for t in self._vocabulary.spec.added_tokens
-        )
+        return any(t.content == content and t.special >= special for t in self._vocabulary.spec.added_tokens)
 
     def save_pretrained(self, folder: StrPath) -> list[Path]:
         """Writes files that `from_pretrained` and the source's own library both load."""
@@ -243,9 +212,7 @@ class Loadable(Attributes):
                 f"This tokenizer was pickled in format {state['version']}, by a newer gputok. Upgrade."
             )
         source = Source(data=state["data"], **state["source"])
-        self._build(
-            source, source.read(), Settings(**state["settings"]), resolve_device(state["device"])
-        )
+        self._build(source, source.read(), Settings(**state["settings"]), resolve_device(state["device"]))
 
 
 def _has_segments(spec: Spec) -> bool:

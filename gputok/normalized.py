@@ -105,9 +105,7 @@ class NormalizedString:
     def map(self, func: Callable[[str], str]) -> None:
         chars = [_checked(func(char)) for char in self._normalized]
         if any(len(char) != 1 for char in chars):
-            raise InvalidValueError(
-                "map's function must return one character. For more, use replace."
-            )
+            raise InvalidValueError("map's function must return one character. For more, use replace.")
         self._normalized = "".join(chars)
 
     def for_each(self, func: Callable[[str], Any]) -> None:
@@ -130,9 +128,7 @@ class NormalizedString:
         else:
             start = operator.index(range) + (len(self) if operator.index(range) < 0 else 0)
             end = start + 1
-        return (
-            self._part(start, end) if 0 <= start <= end <= len(self) and start < len(self) else None
-        )
+        return self._part(start, end) if 0 <= start <= end <= len(self) and start < len(self) else None
 
     __getitem__ = slice
     __iter__ = None  # Indexing past the end gives None, so iterating by index would never stop.
@@ -150,10 +146,7 @@ class NormalizedString:
         self._take((trace(tuple(steps), self._normalized) or [Piece("", [])])[0])
 
     def _take(self, piece: Piece) -> None:
-        self._normalized, self._spans = (
-            piece.text,
-            [self._spans[source] for source in piece.sources],
-        )
+        self._normalized, self._spans = (piece.text, [self._spans[source] for source in piece.sources])
 
     def _part(self, start: int, end: int) -> "NormalizedString":
         first, last = self.original_span(start, end)
@@ -170,11 +163,7 @@ def normalized_by(steps: Iterable[Step], text: str) -> NormalizedString:
 
 
 def _pattern(pattern: str | Regex) -> Pattern:
-    return (
-        Pattern(pattern.pattern)
-        if isinstance(pattern, Regex)
-        else Pattern(_checked(pattern), "literal")
-    )
+    return Pattern(pattern.pattern) if isinstance(pattern, Regex) else Pattern(_checked(pattern), "literal")
 
 
 def _checked(text: str) -> str:
@@ -183,7 +172,5 @@ def _checked(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise InvalidValueError(
-            f"The text has a lone surrogate at position {error.start}."
-        ) from None
+        raise InvalidValueError(f"The text has a lone surrogate at position {error.start}.") from None
     return text

@@ -20,18 +20,10 @@ class Ragged:
 
     def __init__(self, ids: torch.Tensor, offsets: torch.Tensor) -> None:
         for tensor in (ids, offsets):
-            if (
-                not isinstance(tensor, torch.Tensor)
-                or tensor.dtype not in _INDEX_TYPES
-                or tensor.dim() != 1
-            ):
-                raise InvalidTypeError(
-                    "A Ragged's ids and offsets must be flat tensors of int32 or int64."
-                )
+            if not isinstance(tensor, torch.Tensor) or tensor.dtype not in _INDEX_TYPES or tensor.dim() != 1:
+                raise InvalidTypeError("A Ragged's ids and offsets must be flat tensors of int32 or int64.")
         if not offsets.numel() or ids.device != offsets.device:
-            raise InvalidValueError(
-                "A Ragged needs rows + 1 offsets, on the same device as its ids."
-            )
+            raise InvalidValueError("A Ragged needs rows + 1 offsets, on the same device as its ids.")
         self.ids, self.offsets = ids, offsets
 
     @property
@@ -44,10 +36,7 @@ class Ragged:
 
     def to(self, device: Any, non_blocking: bool = False) -> "Ragged":
         return Ragged(
-            *(
-                t.to(torch.device(device), non_blocking=non_blocking)
-                for t in (self.ids, self.offsets)
-            )
+            *(t.to(torch.device(device), non_blocking=non_blocking) for t in (self.ids, self.offsets))
         )
 
     def pin_memory(self) -> "Ragged":
@@ -72,9 +61,9 @@ class Ragged:
                 row = range(len(self))[operator.index(index)]
                 return self.ids[self.offsets[row] : self.offsets[row + 1]]
             chosen = index.cpu() if isinstance(index, torch.Tensor) else index
-            rows = torch.from_numpy(
-                np.arange(len(self))[np.asarray(chosen) if len(chosen) else []]
-            ).to(self.device)
+            rows = torch.from_numpy(np.arange(len(self))[np.asarray(chosen) if len(chosen) else []]).to(
+                self.device
+            )
         except (IndexError, TypeError) as error:
             raise RowIndexError(f"{index!r:.60} does not index {len(self)} rows.") from error
         lengths = self.lengths[rows]
@@ -104,11 +93,7 @@ def flat_ids(ids: Any) -> np.ndarray:
 
 def _packed(ids: Any) -> bytes:
     try:
-        ids = (
-            ids
-            if isinstance(ids, list | tuple)
-            else list(None if isinstance(ids, str | bytes) else ids)
-        )  # type: ignore[arg-type]
+        ids = ids if isinstance(ids, list | tuple) else list(None if isinstance(ids, str | bytes) else ids)  # type: ignore[arg-type]
         return struct.pack(f"{len(ids)}q", *ids)
     except (struct.error, TypeError) as error:
         if isinstance(ids, list | tuple) and all(type(index) is int for index in ids):
@@ -124,25 +109,17 @@ def as_ragged(rows: Any, mask: Any = None) -> Ragged:
     if isinstance(rows, Ragged):
         ids, offsets = rows.ids, rows.offsets.to(torch.int64, copy=True)
         if bool((offsets.diff() < 0).any() | (offsets[0] < 0) | (offsets[-1] > len(ids))):
-            raise InvalidValueError(
-                "A Ragged's offsets must never decrease, and must lie within its ids."
-            )
+            raise InvalidValueError("A Ragged's offsets must never decrease, and must lie within its ids.")
         ids, offsets = ids[offsets[0] : offsets[-1]], offsets - offsets[0]
     elif isinstance(rows, torch.Tensor | np.ndarray) and rows.ndim == 2:
-        ids = (
-            rows.ravel()
-            if isinstance(rows, torch.Tensor)
-            else torch.from_numpy(flat_ids(rows.ravel()))
-        )
+        ids = rows.ravel() if isinstance(rows, torch.Tensor) else torch.from_numpy(flat_ids(rows.ravel()))
         if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
             raise InvalidTypeError(f"Ids must be integers, not {ids.dtype}.")
         offsets = torch.arange(len(rows) + 1, device=ids.device) * rows.shape[1]
     else:
         ids, offsets = _joined(rows)
     if mask is not None:
-        flags = as_ragged(mask.long() if isinstance(mask, torch.Tensor) else mask * 1).to(
-            ids.device
-        )
+        flags = as_ragged(mask.long() if isinstance(mask, torch.Tensor) else mask * 1).to(ids.device)
         if not torch.equal(flags.offsets, offsets):
             raise InvalidValueError("attention_mask must have the same shape as the ids.")
         kept = flags.ids != 0
@@ -151,17 +128,11 @@ def as_ragged(rows: Any, mask: Any = None) -> Ragged:
 
 
 def _joined(rows: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    if (
-        isinstance(rows, str | bytes | dict)
-        or not hasattr(rows, "__iter__")
-        or getattr(rows, "ndim", 1) != 1
-    ):
+    if isinstance(rows, str | bytes | dict) or not hasattr(rows, "__iter__") or getattr(rows, "ndim", 1) != 1:
         raise InvalidTypeError(f"Expected rows of ids, not {type(rows).__name__}.")
     rows = list(rows)
     if rows and (isinstance(rows[0], int) or getattr(rows[0], "ndim", 1) == 0):
-        raise InvalidTypeError(
-            "Expected rows of ids, but found single ids. For one row, use decode."
-        )
+        raise InvalidTypeError("Expected rows of ids, but found single ids. For one row, use decode.")
     parts = [_packed(row) if type(row) is list else flat_ids(row).tobytes() for row in rows]
     ids = torch.from_numpy(np.frombuffer(bytearray().join(parts), np.int64))
     offsets = torch.from_numpy(ends_of(list(map(len, parts))) // 8)

@@ -12,9 +12,7 @@ WORD_MARK = "▁"
 # "onig" is what tokenizers runs and "tiktoken" what tiktoken runs. "builtin" is "onig" with
 # access to all of our frozen classes, and "literal" is no regex at all.
 Dialect: TypeAlias = Literal["onig", "tiktoken", "builtin", "literal"]
-Behavior: TypeAlias = Literal[
-    "removed", "isolated", "merged_with_previous", "merged_with_next", "contiguous"
-]
+Behavior: TypeAlias = Literal["removed", "isolated", "merged_with_previous", "merged_with_next", "contiguous"]
 
 
 class Pattern(NamedTuple):

@@ -22,13 +22,9 @@ class Text:
         if not isinstance(data, torch.Tensor) or data.dtype != torch.uint8:
             raise InvalidTypeError("A Text's data must be a tensor of torch.uint8.")
         if not isinstance(offsets, torch.Tensor) or offsets.dtype not in (torch.int32, torch.int64):
-            raise InvalidTypeError(
-                "A Text's offsets must be a tensor of torch.int64 or torch.int32."
-            )
+            raise InvalidTypeError("A Text's offsets must be a tensor of torch.int64 or torch.int32.")
         if data.dim() != 1 or offsets.dim() != 1 or offsets.numel() < 1:
-            raise InvalidValueError(
-                "A Text's data and offsets must be flat, with rows + 1 offsets."
-            )
+            raise InvalidValueError("A Text's data and offsets must be flat, with rows + 1 offsets.")
         if data.device != offsets.device:
             raise InvalidValueError(
                 f"A Text's data is on {data.device}, but its offsets are on {offsets.device}."
@@ -62,10 +58,7 @@ class Text:
 
     def to(self, device: Any, non_blocking: bool = False) -> "Text":
         return Text(
-            *(
-                t.to(torch.device(device), non_blocking=non_blocking)
-                for t in (self._data, self._offsets)
-            )
+            *(t.to(torch.device(device), non_blocking=non_blocking) for t in (self._data, self._offsets))
         )
 
     def pin_memory(self) -> "Text":

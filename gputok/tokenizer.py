@@ -59,9 +59,7 @@ class Tokenizer(Loadable):
         targets = self(texts, **shared)
         labels = labels_of(targets["input_ids"], targets["attention_mask"] != 0)
         samples = batch.get("overflow_to_sample_mapping")
-        rows = (
-            len(batch["input_ids"]) if samples is None or not len(samples) else int(samples[-1]) + 1
-        )
+        rows = len(batch["input_ids"]) if samples is None or not len(samples) else int(samples[-1]) + 1
         if len(labels) != rows:
             raise InvalidValueError(
                 f"text has {rows} rows but text_target has {len(labels)}. They must be as many."
@@ -86,9 +84,7 @@ class Tokenizer(Loadable):
 
     def encode_batch(self, texts: Any, **options: Any) -> Ragged:
         """Every row's ids, without padding, on `device`. This is the fastest call."""
-        return self._encoder.ragged(
-            texts, self._plan(options, ENCODING_OPTIONS), options.get("generator")
-        )
+        return self._encoder.ragged(texts, self._plan(options, ENCODING_OPTIONS), options.get("generator"))
 
     def encode(self, text: str | Sequence[str], **options: Any) -> list[int]:
         """The ids of one text, or of one list of words with `is_split_into_words=True`."""
@@ -102,8 +98,7 @@ class Tokenizer(Loadable):
         """The tokens of one text, without the template."""
         tokens = self._vocabulary.tokens
         return [
-            tokens[index] or ""
-            for index in self.encode(text, **{"add_special_tokens": False, **options})
+            tokens[index] or "" for index in self.encode(text, **{"add_special_tokens": False, **options})
         ]
 
     def pack(self, texts: Any, **options: Any) -> Batch:
@@ -112,9 +107,7 @@ class Tokenizer(Loadable):
         Call the model with `use_cache=False`, or it attends across documents.
         """
         if isinstance(texts, Ragged | Mapping) and options:
-            raise InvalidTypeError(
-                f"These rows are tokenized already, so {', '.join(options)} cannot apply."
-            )
+            raise InvalidTypeError(f"These rows are tokenized already, so {', '.join(options)} cannot apply.")
         if isinstance(texts, Mapping):
             return pack_batch(texts, self.device)
         return pack_rows(
@@ -142,11 +135,7 @@ class Tokenizer(Loadable):
         """
         from gputok.chat.encoding import apply_chat_template  # Jinja takes a while to import.
 
-        options |= {
-            "add_generation_prompt": add_generation_prompt,
-            "tools": tools,
-            "documents": documents,
-        }
+        options |= {"add_generation_prompt": add_generation_prompt, "tools": tools, "documents": documents}
         return apply_chat_template(
             self,
             self._state[0],
@@ -159,17 +148,11 @@ class Tokenizer(Loadable):
         )
 
     def decode(
-        self,
-        ids: Any,
-        skip_special_tokens: bool = False,
-        errors: str = "replace",
-        unknown_ids: str = "raise",
+        self, ids: Any, skip_special_tokens: bool = False, errors: str = "replace", unknown_ids: str = "raise"
     ) -> str:
         """The text of one row of ids. -100 is skipped."""
         row = flat_ids(ids)
-        return self._decoder.decode(
-            row, np.array([0, len(row)]), skip_special_tokens, errors, unknown_ids
-        )[0]
+        return self._decoder.decode(row, np.array([0, len(row)]), skip_special_tokens, errors, unknown_ids)[0]
 
     def batch_decode(
         self,
@@ -200,9 +183,7 @@ class Tokenizer(Loadable):
         listed = list(tokens) if isinstance(tokens, Iterable) else [tokens]
         if not all(isinstance(token, str) for token in listed):
             raise InvalidTypeError("convert_tokens_to_string takes strings. For ids, use decode.")
-        return self._decoder.chain.decode_tokens(
-            [NormalizedString(t).original for t in listed], "replace"
-        )
+        return self._decoder.chain.decode_tokens([NormalizedString(t).original for t in listed], "replace")
 
     def normalize(self, text: str) -> NormalizedString:
         """The text after the normalisers, aligned with the original."""
@@ -247,4 +228,6 @@ class Tokenizer(Loadable):
         return model_details(self._vocabulary.spec.model)
 
     def __repr__(self) -> str:
-        return f"Tokenizer({self.model_details()['model_type']}, vocab_size={len(self)}, device={self.device})"
+        return (
+            f"Tokenizer({self.model_details()['model_type']}, vocab_size={len(self)}, device={self.device})"
+        )

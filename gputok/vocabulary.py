@@ -40,18 +40,10 @@ def model_details(model: specs.Model) -> dict[str, Any]:
 
     match model:
         case specs.BpeModel():
-            names = (
-                "dropout",
-                "unk_token",
-                "continuing_subword_prefix",
-                "end_of_word_suffix",
-                "fuse_unk",
-            )
+            names = ("dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "fuse_unk")
             return details("bpe", *names) | {"byte_fallback": bool(model.byte_ids)}
         case specs.WordPieceModel():
-            return details(
-                "wordpiece", "unk_token", "continuing_subword_prefix", "max_input_chars_per_word"
-            )
+            return details("wordpiece", "unk_token", "continuing_subword_prefix", "max_input_chars_per_word")
         case specs.WordLevelModel():
             return details("wordlevel", "unk_token")
     return details("unigram", "min_score")

@@ -43,9 +43,7 @@ def apply_chat_template(
     _check_spelling([name for name in variables if name not in template])
 
     spec, wants_spans = context.spec, tokenize and options.get("return_labels") == "assistant"
-    guard = Guard(
-        [t.content for t in spec.added_tokens if t.special], (conversations, variables, template)
-    )
+    guard = Guard([t.content for t in spec.added_tokens if t.special], (conversations, variables, template))
     roles = {role: token for role in ROLES if (token := getattr(context.settings, role))}
     roles |= {role: variables.pop(role) for role in ROLES if role in variables}
     if sanitizes and tokenize:
@@ -60,11 +58,7 @@ def apply_chat_template(
         return texts[0] if is_single else texts
 
     # A normaliser could turn harmless text into a special token, so then none is taken on sight.
-    wary = (
-        sanitizes
-        and spec.normalizers
-        and any(t.special and t.normalized for t in spec.added_tokens)
-    )
+    wary = sanitizes and spec.normalizers and any(t.special and t.normalized for t in spec.added_tokens)
     source: Any = texts
     if guard.was_needed or wary:
         packed = Text.from_strings(texts, errors=options.get("errors", "strict"))
@@ -76,11 +70,7 @@ def apply_chat_template(
         **options,
         "split_special_tokens": bool(options.get("split_special_tokens")),
     }
-    return (
-        _with_assistant_labels(call, source, rendered, options)
-        if wants_spans
-        else call(source, **options)
-    )
+    return _with_assistant_labels(call, source, rendered, options) if wants_spans else call(source, **options)
 
 
 def _check_spelling(unused: list[str]) -> None:
@@ -116,9 +106,7 @@ def _with_assistant_labels(
         if a < b
     ]
     starts, ends = torch.tensor([*spans, (1 << 62, 1 << 62)], device=offsets.device).T.contiguous()
-    rows = batch.get(
-        "overflow_to_sample_mapping", torch.arange(len(offsets), device=offsets.device)
-    )
+    rows = batch.get("overflow_to_sample_mapping", torch.arange(len(offsets), device=offsets.device))
     first, last = (offsets + width * rows.long()[:, None, None]).unbind(-1)
     first = torch.minimum(first, last - 1)  # A token of spaces may have been trimmed to nothing.
     said = starts[torch.searchsorted(ends, first.contiguous(), right=True)] < last

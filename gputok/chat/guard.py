@@ -7,6 +7,7 @@ swapped back, and the tokenizer is told which bytes to trust.
 """
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -47,9 +48,7 @@ class Guard:
     def spare_char(self) -> str:
         if char := next(self._unused, None):
             return char
-        raise InvalidValueError(
-            "The conversations use every character that could mark a place in them."
-        )
+        raise InvalidValueError("The conversations use every character that could mark a place in them.")
 
     def hide(self, value: Any) -> Any:
         """A copy of nested lists and dicts, with every string guarded."""
@@ -90,6 +89,6 @@ class Guard:
         ]
         sizes = [
             len(self.reveal(rendered[a:b]).encode(errors="surrogatepass"))
-            for a, b in zip(edges, edges[1:])
+            for a, b in itertools.pairwise(edges)
         ]
         return np.repeat(np.arange(len(sizes)) % 2, sizes).astype(np.uint8)

@@ -61,6 +61,4 @@ def render(template: str, row: int, variables: dict[str, Any]) -> str:
         LookupError,
         RecursionError,
     ) as error:
-        raise InvalidValueError(
-            f"The chat template failed on conversation {row}: {error}"
-        ) from error
+        raise InvalidValueError(f"The chat template failed on conversation {row}: {error}") from error

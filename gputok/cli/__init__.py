@@ -13,14 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (
-    codec.encode,
-    codec.decode,
-    inspect.inspect,
-    verify.verify,
-    corpus.corpus,
-    train.train,
-):
+for command in (codec.encode, codec.decode, inspect.inspect, verify.verify, corpus.corpus, train.train):
     app.command()(command)
 
 

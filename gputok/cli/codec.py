@@ -13,25 +13,17 @@ from gputok.errors import InvalidValueError
 
 
 def encode(
-    texts: Annotated[
-        list[str] | None, typer.Argument(help="Else standard input, a text a line.")
-    ] = None,
+    texts: Annotated[list[str] | None, typer.Argument(help="Else standard input, a text a line.")] = None,
     tokenizer: TokenizerOption = None,
     device: DeviceOption = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="One object a line, with ids and tokens.")
-    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="One object a line, with ids and tokens.")] = False,
     special_tokens: Annotated[bool, typer.Option(help="Apply the tokenizer's template.")] = True,
 ) -> None:
     """Show the tokens and ids of texts. Into a pipe it prints the ids alone."""
     tok, console = load(tokenizer, device), Console(soft_wrap=True, highlight=False)
     for batch in [texts] if texts else input_lines():
         for ids in tok.encode_batch(batch, add_special_tokens=special_tokens).tolist():
-            tokens = (
-                [tok.id_to_token(index) or "" for index in ids]
-                if as_json or console.is_terminal
-                else []
-            )
+            tokens = [tok.id_to_token(index) or "" for index in ids] if as_json or console.is_terminal else []
             if as_json:
                 sys.stdout.buffer.write(
                     json.dumps({"ids": ids, "tokens": tokens}, ensure_ascii=False).encode() + b"\n"
@@ -55,9 +47,7 @@ def decode(
     """Turn ids back into text."""
     tok = load(tokenizer, device)
     for lines in [[" ".join(ids)]] if ids else input_lines():
-        for text in tok.batch_decode(
-            list(map(_parse_ids, lines)), skip_special_tokens=skip_special_tokens
-        ):
+        for text in tok.batch_decode(list(map(_parse_ids, lines)), skip_special_tokens=skip_special_tokens):
             sys.stdout.buffer.write(text.encode() + b"\n")
         sys.stdout.flush()
 
@@ -68,6 +58,4 @@ def _parse_ids(line: str) -> list[int]:
             return list(json.loads(line)["ids"])
         return [int(word) for word in re.split(r"[\s,\[\]]+", line) if word]
     except (ValueError, KeyError, TypeError):
-        raise InvalidValueError(
-            f"Expected ids, or an object with them, but found {line!r:.80}."
-        ) from None
+        raise InvalidValueError(f"Expected ids, or an object with them, but found {line!r:.80}.") from None

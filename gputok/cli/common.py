@@ -15,18 +15,13 @@ from gputok.tokenizer import Tokenizer
 TokenizerOption = Annotated[
     str | None,
     typer.Option(
-        "--tokenizer",
-        "-t",
-        help="A Hub name, a folder or a file.",
-        show_default="the embedded model",
+        "--tokenizer", "-t", help="A Hub name, a folder or a file.", show_default="the embedded model"
     ),
 ]
 DeviceOption = Annotated[
     str | None, typer.Option(help="Such as cpu or cuda:0.", show_default="CUDA if there is one")
 ]
-FieldOption = Annotated[
-    str, typer.Option(help="The field that holds the text, in JSON Lines and Parquet.")
-]
+FieldOption = Annotated[str, typer.Option(help="The field that holds the text, in JSON Lines and Parquet.")]
 _COLOURS = "#c9b8f5", "#b5e3b5", "#f7dc9c", "#f5b3b3", "#a9d8f0"
 
 
@@ -47,9 +42,7 @@ def input_lines() -> Iterator[list[str]]:
             number += 1
             try:
                 texts.append(
-                    line.decode("utf-8" if number > 1 else "utf-8-sig")
-                    .removesuffix("\n")
-                    .removesuffix("\r")
+                    line.decode("utf-8" if number > 1 else "utf-8-sig").removesuffix("\n").removesuffix("\r")
                 )
             except UnicodeDecodeError:
                 raise InvalidValueError(f"Line {number} of standard input is not UTF-8.") from None

@@ -21,16 +21,10 @@ def corpus(
     tokenizer: TokenizerOption = None,
     device: DeviceOption = None,
     field: FieldOption = "text",
-    lines: Annotated[
-        bool, typer.Option("--lines", help="Each line of a text file is a document.")
-    ] = False,
-    skip_bad: Annotated[
-        bool, typer.Option("--skip-bad", help="Skip and count bad records.")
-    ] = False,
+    lines: Annotated[bool, typer.Option("--lines", help="Each line of a text file is a document.")] = False,
+    skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Skip and count bad records.")] = False,
     shard_bytes: Annotated[int, typer.Option(help="Bytes of input for each shard.")] = SHARD_BYTES,
-    special_tokens: Annotated[
-        bool, typer.Option(help="Apply the template. EOS is added either way.")
-    ] = True,
+    special_tokens: Annotated[bool, typer.Option(help="Apply the template. EOS is added either way.")] = True,
     split_special_tokens: Annotated[
         bool | None,
         typer.Option(
@@ -38,9 +32,7 @@ def corpus(
             help="Whether special tokens in the text are only text.",
         ),
     ] = None,
-    eos_token: Annotated[
-        str | None, typer.Option(help="The token that ends each document.")
-    ] = None,
+    eos_token: Annotated[str | None, typer.Option(help="The token that ends each document.")] = None,
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads for tokenizing.")] = None,
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Do the work on this Ray cluster.")

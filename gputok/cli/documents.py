@@ -21,14 +21,8 @@ def documents(inputs: Iterable[Path], field: str) -> Iterator[list[str]]:
                 from gputok.corpus.reading import read_part
 
                 options = Options(field, True, False, 1 << 62, True, None)
-                parts = (
-                    part
-                    for shard in plan_shards([file], options.shard_bytes, True)
-                    for part in shard
-                )
-                yield from (
-                    block.texts.to_pylist() for part in parts for block in read_part(part, options)
-                )
+                parts = (part for shard in plan_shards([file], options.shard_bytes, True) for part in shard)
+                yield from (block.texts.to_pylist() for part in parts for block in read_part(part, options))
                 continue
             texts = _lines(file, field)
             yield from iter(lambda: list(islice(texts, 1024)), [])  # noqa: B023

@@ -33,15 +33,11 @@ def inspect(
             (name, str(value))
             for name, value in {"vocab_size": len(tok), **tok.model_details(), **roles}.items()
         ],
-        f"Tables on {tok.device}": [
-            (name, f"{size / 1024:,.0f} KiB") for name, size in sizes.items()
-        ],
+        f"Tables on {tok.device}": [(name, f"{size / 1024:,.0f} KiB") for name, size in sizes.items()],
     }
     if text is not None:
         ids = tok.encode(text)
-        stages = [
-            (name, _shown(pieces, console)) for name, pieces in pieces_after_each_step(spec, text)
-        ]
+        stages = [(name, _shown(pieces, console)) for name, pieces in pieces_after_each_step(spec, text)]
         tokens = [tok.id_to_token(index) or "" for index in ids]
         sections["Text"] = [
             *stages,
@@ -64,13 +60,10 @@ def _shown(pieces: list[str], console: Console) -> str | Styled:
 
 def _pipeline(tok: Tokenizer, spec: Spec) -> list[tuple[str, str | Styled]]:
     slots = (
-        "$A" if slot.id == FIRST_TEXT else str(tok.id_to_token(slot.id))
-        for slot in spec.templates.single
+        "$A" if slot.id == FIRST_TEXT else str(tok.id_to_token(slot.id)) for slot in spec.templates.single
     )
     decoders = (
-        ["sentencepiece"]
-        if isinstance(spec.decoder, PieceDecoder)
-        else [step.name for step in spec.decoder]
+        ["sentencepiece"] if isinstance(spec.decoder, PieceDecoder) else [step.name for step in spec.decoder]
     )
     return [
         ("added tokens", str(len(spec.added_tokens))),

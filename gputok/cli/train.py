@@ -25,9 +25,7 @@ def train(
     out: Annotated[Path, typer.Option(help="The .model file to write.")],
     vocab_size: int = 8000,
     model_type: ModelType = ModelType.bpe,
-    character_coverage: Annotated[
-        float, typer.Option(help="Rarer characters are spelt in bytes.")
-    ] = 0.9995,
+    character_coverage: Annotated[float, typer.Option(help="Rarer characters are spelt in bytes.")] = 0.9995,
     field: FieldOption = "text",
 ) -> None:
     """Train a SentencePiece model that keeps text as it is, with byte fallback."""
@@ -45,9 +43,7 @@ def train(
     model = io.BytesIO()
     try:
         SentencePieceTrainer.train(
-            sentence_iterator=(
-                line[at : at + 4096] for line in lines for at in range(0, len(line), 4096)
-            ),
+            sentence_iterator=(line[at : at + 4096] for line in lines for at in range(0, len(line), 4096)),
             model_writer=model,
             vocab_size=vocab_size,
             model_type=model_type.value,
@@ -61,9 +57,7 @@ def train(
             minloglevel=2,
         )
     except (RuntimeError, ValueError, OSError) as error:
-        raise InvalidValueError(
-            f"Training failed: {str(error).rpartition('] ')[2] or error}"
-        ) from None
+        raise InvalidValueError(f"Training failed: {str(error).rpartition('] ')[2] or error}") from None
     with writing(out) as file:
         file.write(model.getvalue())
     print(f"Wrote {out}: {vocab_size:,} pieces, from {len(lines):,} lines.")

@@ -25,33 +25,24 @@ def verify(
     try:
         reference = _reference(source)
     except ImportError as error:
-        raise MissingExtraError(
-            f"verify needs the reference library: pip install {source.kind}"
-        ) from error
+        raise MissingExtraError(f"verify needs the reference library: pip install {source.kind}") from error
     has_template = source.kind == "tokenizers"
     for texts in documents([file], field):
         ours = tok.encode_batch(
-            texts,
-            add_special_tokens=has_template,
-            split_special_tokens=not has_template,
-            dropout=0.0,
+            texts, add_special_tokens=has_template, split_special_tokens=not has_template, dropout=0.0
         )
         for text, found, expected in zip(texts, ours.tolist(), reference(texts)):
             checked += 1
             if found == expected:
                 continue
             at = next(
-                (k for k, (a, b) in enumerate(zip(found, expected)) if a != b),
-                min(len(found), len(expected)),
+                (k for k, (a, b) in enumerate(zip(found, expected)) if a != b), min(len(found), len(expected))
             )
             print(f"Text {checked} differs at token {at}: {visible(text[:200])}")
             for name, ids in (("gputok", found), (source.kind, expected)):
                 print(
                     f"  {name:>13}:",
-                    *(
-                        f"{index} {tok.id_to_token(index)!r}"
-                        for index in ids[max(at - 2, 0) : at + 4]
-                    ),
+                    *(f"{index} {tok.id_to_token(index)!r}" for index in ids[max(at - 2, 0) : at + 4]),
                     sep="  ",
                 )
             raise typer.Exit(1)

@@ -49,9 +49,7 @@ class Encoder:
         elif isinstance(texts, Text) and self._can_run_blind(texts, plan):
             batch = self._blind(texts, plan)
         else:
-            batch = self.engine.encode(
-                texts, _seeded(plan.request, generator), partial(self._padded, plan)
-            )
+            batch = self.engine.encode(texts, _seeded(plan.request, generator), partial(self._padded, plan))
         if plan.as_numpy:
             batch.raise_for_status()
             return Batch({name: tensor.numpy() for name, tensor in batch.to(CPU).items()})
@@ -72,11 +70,7 @@ class Encoder:
         if plan.padding == "max_length" and plan.budget != NO_LIMIT:
             longest = plan.width
         elif tokens.longest is not None and plan.padding != "do_not_pad":
-            longest = (
-                min(tokens.longest, plan.frame.limit) + len(plan.frame.slots) - 1
-                if tokens.rows
-                else 0
-            )
+            longest = min(tokens.longest, plan.frame.limit) + len(plan.frame.slots) - 1 if tokens.rows else 0
         else:
             _, total, longest = row_offsets(layout, plan.frame, self.schedule)
             if plan.padding == "do_not_pad" and total != longest * tokens.rows:
@@ -88,14 +82,10 @@ class Encoder:
                 f"A row has {longest} tokens, more than max_length={plan.width}. Pass truncation=True."
             )
         width = longest if plan.padding == "do_not_pad" else _width(plan, longest)
-        matrix = pad(
-            layout, width, plan.pad_id, plan.pad_left, plan.dtype, plan.has_types, self.schedule
-        )
+        matrix = pad(layout, width, plan.pad_id, plan.pad_left, plan.dtype, plan.has_types, self.schedule)
         batch = _basics(matrix.ids, matrix.mask, matrix.kinds, plan)
         if plan.extras and not MASK_EXTRAS.issuperset(plan.extras):
-            add_token_extras(
-                batch, tokens, matrix, plan, self.engine.spec.templates.trims, self.schedule
-            )
+            add_token_extras(batch, tokens, matrix, plan, self.engine.spec.templates.trims, self.schedule)
         return batch
 
     def _can_run_blind(self, text: Text, plan: Plan) -> bool:
@@ -153,10 +143,6 @@ def _seeded(request: Request, generator: Any) -> Request:
     if not request.dropout:
         return request
     if not isinstance(generator, torch.Generator | None):
-        raise InvalidTypeError(
-            f"generator must be a torch.Generator, not {type(generator).__name__}."
-        )
-    seed = torch.randint(
-        1 << 62, (), generator=generator, device=generator.device if generator else CPU
-    )
+        raise InvalidTypeError(f"generator must be a torch.Generator, not {type(generator).__name__}.")
+    seed = torch.randint(1 << 62, (), generator=generator, device=generator.device if generator else CPU)
     return request._replace(seed=int(seed))

@@ -6,14 +6,7 @@ from gputok.batch import Batch
 from gputok.collate.options import Plan
 from gputok.decoders.gather import IGNORED_ID
 from gputok.engine.layout import Matrix, layout_of, pad
-from gputok.engine.request import (
-    CHAR_END,
-    CHAR_START,
-    LEADING_BLANKS,
-    TRAILING_BLANKS,
-    WORD,
-    Tokens,
-)
+from gputok.engine.request import CHAR_END, CHAR_START, LEADING_BLANKS, TRAILING_BLANKS, WORD, Tokens
 from gputok.runtime.schedule import Schedule
 from gputok.spec import FIRST_TEXT, Slot
 
@@ -34,18 +27,12 @@ def labels_of(ids: torch.Tensor, learnt: torch.Tensor) -> torch.Tensor:
 
 
 def add_token_extras(
-    batch: Batch,
-    tokens: Tokens,
-    matrix: Matrix,
-    plan: Plan,
-    trims: tuple[bool, ...],
-    schedule: Schedule,
+    batch: Batch, tokens: Tokens, matrix: Matrix, plan: Plan, trims: tuple[bool, ...], schedule: Schedule
 ) -> None:
     """Pads a second time, with each token's index for its id and its text's number for its kind."""
     count = 0 if tokens.details is None else len(tokens.details)
     slots = tuple(
-        Slot(0) if slot.id >= 0 else Slot(slot.id, 1 + (slot.id != FIRST_TEXT))
-        for slot in plan.frame.slots
+        Slot(0) if slot.id >= 0 else Slot(slot.id, 1 + (slot.id != FIRST_TEXT)) for slot in plan.frame.slots
     )
     if tokens.details is not None:
         tokens = tokens._replace(ids=torch.arange(count, dtype=torch.int32, device=schedule.device))
@@ -60,9 +47,7 @@ def add_token_extras(
         return
     nothing = tokens.details.new_zeros(1, tokens.details.shape[1])
     nothing[0, WORD] = -1
-    details = torch.cat([tokens.details, nothing])[torch.where(texts < 0, count, places.ids)].to(
-        plan.dtype
-    )
+    details = torch.cat([tokens.details, nothing])[torch.where(texts < 0, count, places.ids)].to(plan.dtype)
     if "word_ids" in plan.extras:
         batch["word_ids"] = details[..., WORD].contiguous()
     if "offset_mapping" in plan.extras:
@@ -70,9 +55,7 @@ def add_token_extras(
         batch["offset_mapping"] = _trimmed_offsets(details, is_first, trims)
 
 
-def _trimmed_offsets(
-    details: torch.Tensor, is_first: torch.Tensor, trims: tuple[bool, ...]
-) -> torch.Tensor:
+def _trimmed_offsets(details: torch.Tensor, is_first: torch.Tensor, trims: tuple[bool, ...]) -> torch.Tensor:
     """A first token may keep one space, since the pre-tokenizer may have put it there."""
     start, end, leading, trailing = (
         details[..., k] for k in (CHAR_START, CHAR_END, LEADING_BLANKS, TRAILING_BLANKS)

@@ -53,9 +53,7 @@ def _encode_padded(
     frame = Frame(tuple(map(Slot, slots[::2], slots[1::2])), limit, keep_end)
     texts = [slot.id for slot in frame.slots if slot.id < 0]
     if not engine or text.device != engine.schedule.device:
-        raise InvalidValueError(
-            "The tokenizer no longer exists, or is on another device than the text."
-        )
+        raise InvalidValueError("The tokenizer no longer exists, or is on another device than the text.")
     if texts != [Frame().slots[0].id] or not 0 <= limit <= width - len(frame.slots) + 1:
         raise InvalidValueError(
             "The template must hold one text, and fit the width with `limit` tokens of it."
@@ -64,21 +62,11 @@ def _encode_padded(
     schedule = engine.schedule
 
     def finish(tokens: Tokens, state: torch.Tensor) -> Tensors:
-        layout, status = (
-            layout_of(tokens, frame, tokens.rows, schedule),
-            schedule.empty(1, torch.int64),
-        )
+        layout, status = (layout_of(tokens, frame, tokens.rows, schedule), schedule.empty(1, torch.int64))
         matrix = pad(layout, width, pad_id, pad_left, dtype, has_types, schedule, state, status)
-        return (
-            matrix.ids,
-            matrix.mask,
-            matrix.kinds if has_types else matrix.ids.new_empty(0),
-            status,
-        )
+        return (matrix.ids, matrix.mask, matrix.kinds if has_types else matrix.ids.new_empty(0), status)
 
-    return engine.plain.run_blind(
-        Slice(text.data, text.offsets, len(data)), Request(specials), finish
-    )
+    return engine.plain.run_blind(Slice(text.data, text.offsets, len(data)), Request(specials), finish)
 
 
 def _shapes(data: torch.Tensor, offsets: torch.Tensor, *arguments: object) -> Tensors:

@@ -8,13 +8,7 @@ import torch
 
 from gputok.engine.layout import Frame
 from gputok.engine.request import NO_LIMIT, Request
-from gputok.errors import (
-    InvalidTypeError,
-    InvalidValueError,
-    UnsupportedError,
-    check_choice,
-    check_count,
-)
+from gputok.errors import InvalidTypeError, InvalidValueError, UnsupportedError, check_choice, check_count
 from gputok.formats.settings import Settings
 from gputok.spec import FIRST_TEXT, SECOND_TEXT, BpeModel, Slot, Spec
 from gputok.stages.added import MATCH_SPECIAL, SPLIT_SPECIAL
@@ -89,15 +83,11 @@ def check_keywords(given: Collection[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
             close = difflib.get_close_matches(name, list(known), 1)
-            hint = (
-                f"Did you mean {close[0]!r}?" if close else f"The options are: {', '.join(known)}."
-            )
+            hint = f"Did you mean {close[0]!r}?" if close else f"The options are: {', '.join(known)}."
             raise InvalidTypeError(f"There is no option {name!r} here. {hint}")
 
 
-def make_plan(
-    context: Context, given: Mapping[str, Any], known: Mapping[str, Any], pair: bool
-) -> Plan:
+def make_plan(context: Context, given: Mapping[str, Any], known: Mapping[str, Any], pair: bool) -> Plan:
     check_keywords(given, known)
     options, settings = {**CALL_OPTIONS, **given}, context.settings
     padding = options["padding"]
@@ -107,22 +97,16 @@ def make_plan(
     check_choice("return_tensors", options["return_tensors"], "pt", "np")
     check_choice("errors", options["errors"], "strict", "replace")
     if options["return_labels"] == "assistant":
-        raise InvalidValueError(
-            'return_labels="assistant" is for apply_chat_template. Here, pass True.'
-        )
+        raise InvalidValueError('return_labels="assistant" is for apply_chat_template. Here, pass True.')
     check_choice("return_labels", options["return_labels"], True, False, None)
-    sides = [
-        options[name] or getattr(settings, name) for name in ("padding_side", "truncation_side")
-    ]
+    sides = [options[name] or getattr(settings, name) for name in ("padding_side", "truncation_side")]
     for name, side in zip(("padding_side", "truncation_side"), sides):
         check_choice(name, side, "right", "left")
 
     slots = _template(context, options, pair)
     strategy, budget, width = _lengths(options, settings, padding, slots, pair)
     extras = tuple(key for name, key in _EXTRAS.items() if options[name])
-    is_simple = (
-        not pair and not options["is_split_into_words"] and not options["return_overflowing_tokens"]
-    )
+    is_simple = not pair and not options["is_split_into_words"] and not options["return_overflowing_tokens"]
     limit, keep_end = budget if is_simple else NO_LIMIT, sides[1] == "left"
     splits = _first_given(
         options["split_special_tokens"],
@@ -148,9 +132,7 @@ def make_plan(
         stride=_stride(options, budget),
         padding=padding,
         width=width,
-        multiple=check_count(
-            "pad_to_multiple_of", _first_given(options["pad_to_multiple_of"], 1), least=1
-        ),
+        multiple=check_count("pad_to_multiple_of", _first_given(options["pad_to_multiple_of"], 1), least=1),
         pad_id=context.pad_id,
         pad_left=sides[0] == "left",
         has_types=bool(_first_given(options["return_token_type_ids"], settings.uses_type_ids)),
@@ -187,9 +169,7 @@ def _with_edge(slots: list[Slot], token: int | None, wanted: bool | None, role: 
     if not wanted:
         return others + slots[text:]
     if token is None:
-        raise InvalidValueError(
-            f"add_{role}=True, but this tokenizer has no {role}_token. Assign one."
-        )
+        raise InvalidValueError(f"add_{role}=True, but this tokenizer has no {role}_token. Assign one.")
     return slots if len(others) < text else [Slot(token, slots[0].type_id), *slots]
 
 
@@ -209,21 +189,18 @@ def _lengths(
         "only_second",
         "do_not_truncate",
     )
-    truncates = (
-        longest is not None if truncation is None else truncation not in (False, "do_not_truncate")
-    )
+    truncates = longest is not None if truncation is None else truncation not in (False, "do_not_truncate")
     if not truncates and padding != "max_length":
         return "longest_first", NO_LIMIT, 0
     longest = _first_given(longest, settings.model_max_length)
     if longest is None:
         needy = "truncation" if truncates else 'padding="max_length"'
-        raise InvalidValueError(
-            f"{needy} needs max_length, since this tokenizer has no model_max_length."
-        )
+        raise InvalidValueError(f"{needy} needs max_length, since this tokenizer has no model_max_length.")
     longest, added = check_count("max_length", longest), len(slots) - 1 - pair
     if longest < added:
         raise InvalidValueError(
-            f"max_length={longest} is shorter than the template's {added} tokens. Raise it, or pass add_special_tokens=False."
+            f"max_length={longest} is shorter than the template's {added} tokens. "
+            "Raise it, or pass add_special_tokens=False."
         )
     if truncation == "only_second" and not pair:
         raise InvalidValueError('truncation="only_second" needs text_pair.')
@@ -235,7 +212,8 @@ def _stride(options: dict[str, Any], budget: int) -> int:
     stride = check_count("stride", options["stride"])
     if (stride or options["return_overflowing_tokens"]) and stride >= budget:
         raise InvalidValueError(
-            f"stride={stride} must be less than the {budget} tokens of text in a window. Lower stride or raise max_length."
+            f"stride={stride} must be less than the {budget} tokens of text in a window. "
+            "Lower stride or raise max_length."
         )
     return stride
 

@@ -41,11 +41,7 @@ def attention_mask(input_ids: Any, pad_id: int) -> torch.Tensor:
     """
     pad_id = check_count("pad_id", pad_id, least=-(1 << 62))
     try:
-        ids = (
-            input_ids
-            if isinstance(input_ids, torch.Tensor)
-            else torch.tensor(np.asarray(input_ids))
-        )
+        ids = input_ids if isinstance(input_ids, torch.Tensor) else torch.tensor(np.asarray(input_ids))
     except (TypeError, ValueError) as error:
         raise InvalidTypeError(
             "input_ids must be integers in rows of equal length. Use pad_sequences."

@@ -62,9 +62,7 @@ def side_by_side(first: Tokens, second: Tokens) -> Tokens:
 
 def fit(tokens: Tokens, plan: Plan) -> tuple[Tokens, torch.Tensor]:
     """Truncates, or cuts into windows. Also returns the input row that each output row is from."""
-    starts, ends = (
-        edges.view(1 + plan.pair, tokens.rows) for edges in (tokens.starts, tokens.ends)
-    )
+    starts, ends = (edges.view(1 + plan.pair, tokens.rows) for edges in (tokens.starts, tokens.ends))
     lengths, samples = ends - starts, torch.arange(tokens.rows, device=starts.device)
     if plan.budget == NO_LIMIT:
         return tokens, samples
@@ -76,9 +74,7 @@ def fit(tokens: Tokens, plan: Plan) -> tuple[Tokens, torch.Tensor]:
         starts, ends = torch.maximum(starts, ends - skipped - kept), ends - skipped
     else:
         starts, ends = starts + skipped, torch.minimum(ends, starts + skipped + kept)
-    return Tokens(
-        tokens.ids, starts.ravel(), ends.ravel(), len(samples), None, tokens.details
-    ), samples
+    return Tokens(tokens.ids, starts.ravel(), ends.ravel(), len(samples), None, tokens.details), samples
 
 
 def _shares(lengths: torch.Tensor, plan: Plan) -> torch.Tensor:
@@ -103,9 +99,7 @@ def _shares(lengths: torch.Tensor, plan: Plan) -> torch.Tensor:
     return kept
 
 
-def _windows(
-    lengths: torch.Tensor, kept: torch.Tensor, stride: int
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _windows(lengths: torch.Tensor, kept: torch.Tensor, stride: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Each window's input row, and [text, window]: how many tokens come before it."""
     spare, step = lengths - kept, kept - stride
     _refuse_any(
@@ -115,9 +109,7 @@ def _windows(
     counts = 1 - (-spare // step.clamp(min=1))
     totals = counts.prod(0)
     samples = torch.repeat_interleave(totals)
-    number = (
-        torch.arange(len(samples), device=samples.device) - (totals.cumsum(0) - totals)[samples]
-    )
+    number = torch.arange(len(samples), device=samples.device) - (totals.cumsum(0) - totals)[samples]
     if len(lengths) == 1:
         return samples, number * step[:, samples]
     # The reference's order: (0, 0), then (1, 0), (1, 1)... (2, 0)..., and last (0, 1), (0, 2)...

@@ -23,9 +23,7 @@ class _Worker:
         self.tok, self.options, self.folder = tok.to("cuda") if on_gpu else tok, options, folder
 
     def make(self, number: int, parts: Sequence[Part]) -> tuple[int, dict[str, Any] | GputokError]:
-        if not all(
-            os.path.exists(path) for path in (self.folder, *(part.file.path for part in parts))
-        ):
+        if not all(os.path.exists(path) for path in (self.folder, *(part.file.path for part in parts))):
             return number, NotFoundError(
                 "Every node of the cluster must see the inputs and the output at the same paths."
             )
@@ -59,9 +57,7 @@ def make_shards_on_ray(
             scheduling_strategy="SPREAD",
         )(_Worker)
         shared, count = ray.put(tok.to("cpu")), gpus or max(int(resources.get("CPU", 1)), 1)
-        actors = [
-            worker.remote(shared, gpus > 0, options, folder) for _ in range(min(count, len(shards)))
-        ]
+        actors = [worker.remote(shared, gpus > 0, options, folder) for _ in range(min(count, len(shards)))]
         pool = ray.util.ActorPool(actors)
         for number, entry in pool.map_unordered(
             lambda actor, job: actor.make.remote(*job), list(shards.items())

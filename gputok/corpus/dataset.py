@@ -24,15 +24,11 @@ class CorpusDataset(torch.utils.data.Dataset[torch.Tensor]):
     `verify` checks every file's checksum first; sizes are always checked.
     """
 
-    def __init__(
-        self, folder: StrPath, seq_len: int | None = None, *, verify: bool = False
-    ) -> None:
+    def __init__(self, folder: StrPath, seq_len: int | None = None, *, verify: bool = False) -> None:
         self._folder = Path(folder).expanduser().absolute()
         self.manifest = read_manifest(self._folder)
         if not self.manifest.get("complete"):
-            raise InvalidValueError(
-                f"{folder} is not finished. Run the same `gputok corpus` command again."
-            )
+            raise InvalidValueError(f"{folder} is not finished. Run the same `gputok corpus` command again.")
         self._seq_len = None if seq_len is None else check_count("seq_len", seq_len, least=1)
         shards = [shard for shard in self.manifest["shards"] if shard["documents"]]
         for name, expected in (item for shard in shards for item in shard["files"].items()):
@@ -73,9 +69,7 @@ class CorpusDataset(torch.utils.data.Dataset[torch.Tensor]):
 
 def _check_file(path: Path, expected: dict[str, Any], verify: bool) -> None:
     if not path.is_file() or path.stat().st_size != expected["size"]:
-        raise FormatError(
-            f"{path} is missing or truncated. Run the same `gputok corpus` command again."
-        )
+        raise FormatError(f"{path} is missing or truncated. Run the same `gputok corpus` command again.")
     if verify:
         with path.open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() != expected["sha256"]:

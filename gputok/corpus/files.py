@@ -63,14 +63,13 @@ def find_files(inputs: Iterable[StrPath], out: Path | None) -> tuple[list[InputF
     found: dict[Path, None] = {}
     for given in inputs:
         path = Path(given).expanduser()
-        matches = (
-            [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
-        )
+        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
         if not matches:
             raise NotFoundError(f"{given}: no such file or folder, and it matches none.")
         if path.is_file() and not _kind(path):
             raise InvalidValueError(
-                f"{given}: the name must end in one of {', '.join(_KINDS)}; and, Parquet aside, may add .gz or .zst."
+                f"{given}: the name must end in one of {', '.join(_KINDS)}; and, Parquet aside, may add "
+                ".gz or .zst."
             )
         found |= dict.fromkeys(file.absolute() for match in matches for file in _walk(match, out))
     files = [describe(path) for path in found if _kind(path)]

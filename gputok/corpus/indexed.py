@@ -25,12 +25,7 @@ def index_bytes(lengths: np.ndarray, dtype: str) -> bytes:
     pointers = ends_of(lengths)[:-1] * np.dtype(dtype).itemsize
     header = _HEADER.pack(_MAGIC, 1, _CODES[dtype], len(lengths), len(lengths) + 1)
     marks = np.arange(len(lengths) + 1, dtype="<i8")
-    return (
-        header
-        + lengths.astype("<i4").tobytes()
-        + pointers.astype("<i8").tobytes()
-        + marks.tobytes()
-    )
+    return header + lengths.astype("<i4").tobytes() + pointers.astype("<i8").tobytes() + marks.tobytes()
 
 
 class Shard:

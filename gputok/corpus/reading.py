@@ -38,23 +38,17 @@ def read_part(part: Part, options: Options) -> Iterator[Block]:
         else:
             yield from _line_blocks(part, options)
     except (pa.ArrowException, OSError) as error:
-        raise FormatError(
-            f"{part.file.path} is corrupt, truncated or unreadable: {error}"
-        ) from None
+        raise FormatError(f"{part.file.path} is corrupt, truncated or unreadable: {error}") from None
 
 
 def _raw_blocks(part: Part, whole: bool) -> Iterator[tuple[bytes, int, int]]:
     """Whole lines, where they start, and how many bytes of the part on disk have been read."""
     with pa.OSFile(part.file.path) as raw:
         raw.seek(max(part.start - 1, 0))
-        stream = io.BufferedReader(
-            pa.CompressedInputStream(raw, part.file.codec) if part.file.codec else raw
-        )
+        stream = io.BufferedReader(pa.CompressedInputStream(raw, part.file.codec) if part.file.codec else raw)
         at = part.start - 1 + len(stream.readline()) if part.start else 0
         while part.stop is None or at < part.stop:
-            data = stream.read(
-                -1 if whole else min(_BLOCK_BYTES, (part.stop or at + _BLOCK_BYTES) - at)
-            )
+            data = stream.read(-1 if whole else min(_BLOCK_BYTES, (part.stop or at + _BLOCK_BYTES) - at))
             if not data:
                 return
             data += b"" if data.endswith(b"\n") else stream.readline()
@@ -89,9 +83,7 @@ def _parse_block(data: bytes, is_json: bool, whole: bool, field: str) -> Any:
             return None
         texts = pyarrow.json.read_json(
             pa.BufferReader(data),
-            pyarrow.json.ReadOptions(
-                use_threads=False, block_size=min(len(data) + 1, (1 << 31) - 1)
-            ),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=min(len(data) + 1, (1 << 31) - 1)),
             pyarrow.json.ParseOptions(
                 pa.schema([(field, pa.large_string())]), unexpected_field_behavior="ignore"
             ),
@@ -101,15 +93,11 @@ def _parse_block(data: bytes, is_json: bool, whole: bool, field: str) -> Any:
         return None
     # Arrow also takes two records on a line, or one on several, which JSON Lines does not.
     lines = data.count(b"\n") + (not data.endswith(b"\n"))
-    is_one_a_line = len(texts) == lines or len(texts) == sum(
-        bool(line.strip()) for line in data.split(b"\n")
-    )
+    is_one_a_line = len(texts) == lines or len(texts) == sum(bool(line.strip()) for line in data.split(b"\n"))
     return texts if is_one_a_line and not texts.null_count else None
 
 
-def _parse_lines(
-    data: bytes, file: InputFile, at: int, whole: bool, options: Options
-) -> tuple[Any, int]:
+def _parse_lines(data: bytes, file: InputFile, at: int, whole: bool, options: Options) -> tuple[Any, int]:
     texts, skipped = [], 0
     for number, line in enumerate(data.split(b"\n")):
         try:
@@ -117,13 +105,9 @@ def _parse_lines(
                 texts.append(parse_line(line, file.kind == "jsonl", options.field))
         except BadRecord as problem:
             if not options.skip_bad:
-                raise _stop(
-                    f"{file.path}, line {_lines_before(file, at) + number + 1}", problem
-                ) from None
+                raise _stop(f"{file.path}, line {_lines_before(file, at) + number + 1}", problem) from None
             skipped += 1
-    return pa.array([] if whole else texts, pa.large_string()), min(
-        skipped, 1
-    ) if whole else skipped
+    return pa.array([] if whole else texts, pa.large_string()), min(skipped, 1) if whole else skipped
 
 
 def _lines_before(file: InputFile, position: int) -> int:
@@ -149,9 +133,7 @@ def _parquet_blocks(part: Part, options: Options) -> Iterator[Block]:
         if texts.null_count and not options.skip_bad:
             bad = texts.is_null().to_pylist().index(True)
             problem = "is not valid UTF-8" if data[bad].is_valid else "is null"
-            raise _stop(
-                f"{part.file.path}, row {row + bad + 1}", f"its {options.field!r} {problem}"
-            )
+            raise _stop(f"{part.file.path}, row {row + bad + 1}", f"its {options.field!r} {problem}")
         yield Block(texts.drop_null(), texts.null_count, part.size * len(data) // group.num_rows)
         row += len(data)
 
@@ -168,17 +150,13 @@ def check_field(file: InputFile, field: str) -> None:
     if file.kind == "parquet":
         schema = open_parquet(file).schema_arrow
         kinds = {
-            column.name: column.type.value_type
-            if pa.types.is_dictionary(column.type)
-            else column.type
+            column.name: column.type.value_type if pa.types.is_dictionary(column.type) else column.type
             for column in schema
         }
         if field in kinds and not any(
             name in str(kinds[field]).split("_") for name in ("string", "binary", "null")
         ):
-            raise InvalidValueError(
-                f"{file.path}: the field {field!r} holds {kinds[field]}, not strings."
-            )
+            raise InvalidValueError(f"{file.path}: the field {field!r} holds {kinds[field]}, not strings.")
         fields = list(kinds)
     else:
         fields = list(dict.fromkeys(name for record in _first_records(file) for name in record))
@@ -190,11 +168,7 @@ def check_field(file: InputFile, field: str) -> None:
 
 def _first_records(file: InputFile) -> Iterator[dict[str, Any]]:
     with contextlib.suppress(pa.ArrowException, OSError):  # Reading it in earnest will say why.
-        data = (
-            next(_raw_blocks(Part(file, 0, None, 0), False), (b"",))[0]
-            if file.kind == "jsonl"
-            else b""
-        )
+        data = next(_raw_blocks(Part(file, 0, None, 0), False), (b"",))[0] if file.kind == "jsonl" else b""
         for line in data.split(b"\n", _RECORDS_SEARCHED)[:_RECORDS_SEARCHED]:
             with contextlib.suppress(ValueError, RecursionError):
                 if isinstance(record := json.loads(line), dict):

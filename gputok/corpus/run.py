@@ -9,14 +9,7 @@ from typing import Any
 
 from gputok.corpus import indexed
 from gputok.corpus.files import find_files, plan_shards
-from gputok.corpus.manifest import (
-    DRAFTS,
-    MANIFEST,
-    Options,
-    read_manifest,
-    shard_name,
-    write_manifest,
-)
+from gputok.corpus.manifest import DRAFTS, MANIFEST, Options, read_manifest, shard_name, write_manifest
 from gputok.errors import GputokError, InvalidValueError, StorageError, check_count, check_installed
 from gputok.formats.checks import StrPath
 from gputok.tokenizer import Tokenizer
@@ -87,30 +80,20 @@ def _run(
 
     files, ignored = find_files(inputs, folder)
     if ignored:
-        warnings.warn(
-            f"Left out {len(ignored)} files of unknown kinds, such as {ignored[0]}.", stacklevel=3
-        )
+        warnings.warn(f"Left out {len(ignored)} files of unknown kinds, such as {ignored[0]}.", stacklevel=3)
     check_field(next((file for file in files if file.kind != "text"), files[0]), options.field)
     shards = plan_shards(files, options.shard_bytes, options.lines)
     template = tok.encode("", **encoding_options(options))
     identity = {
         "dtype": indexed.dtype_for(len(tok)),
-        "tokenizer": {
-            "fingerprint": tok.fingerprint,
-            "vocab_size": len(tok),
-            "empty_document": template,
-        },
+        "tokenizer": {"fingerprint": tok.fingerprint, "vocab_size": len(tok), "empty_document": template},
         "options": options._asdict(),
         "inputs": [file._asdict() for file in files],
     }
     with _locked(folder):
         finished = _finished_shards(folder, identity)
         manifest = write_manifest(folder, identity, list(finished.values()), len(shards))
-        todo = {
-            number: parts
-            for number, parts in enumerate(shards)
-            if shard_name(number) not in finished
-        }
+        todo = {number: parts for number, parts in enumerate(shards) if shard_name(number) not in finished}
         sizes = [sum(part.size for part in parts) for parts in shards]
         total = sum(sizes)
         done = reported = total - sum(sizes[number] for number in todo)
@@ -121,9 +104,7 @@ def _run(
             progress(reported, total)
 
         advance(0)
-        made: Any = (
-            (k, make_shard(tok, options, folder, k, parts, advance)) for k, parts in todo.items()
-        )
+        made: Any = ((k, make_shard(tok, options, folder, k, parts, advance)) for k, parts in todo.items())
         if address is not None and todo:
             from gputok.corpus.cluster import make_shards_on_ray
 
@@ -170,7 +151,8 @@ def _finished_shards(folder: Path, identity: dict[str, Any]) -> dict[str, dict[s
     for name in ("tokenizer", "options", "inputs"):
         if manifest.get(name) != identity[name]:
             raise InvalidValueError(
-                f"{folder} was started with different {name if name != 'tokenizer' else 'tokenizer settings'} "
+                f"{folder} was started with different "
+                f"{name if name != 'tokenizer' else 'tokenizer settings'} "
                 f"({_difference(manifest.get(name), identity[name])}). Use another folder, or empty this one."
             )
 

@@ -55,9 +55,7 @@ def make_shard(
     ):
         for block, ids, sizes in results:
             if sizes.max(initial=0) >= 1 << 31:
-                raise InvalidValueError(
-                    "A document has over 2**31 tokens, which the format cannot index."
-                )
+                raise InvalidValueError("A document has over 2**31 tokens, which the format cannot index.")
             data = ids.astype(dtype, copy=False).data
             file.write(data)
             checksum.update(data)

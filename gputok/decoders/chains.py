@@ -48,10 +48,7 @@ class StepChain:
             if self.join.name == "byte_level":
                 return [steps.bytes_of(text, *self.join.arguments) for text in texts]  # type: ignore[arg-type]
             values = map(steps.byte_of, texts) if self.has_bytes else [None] * len(texts)
-            return [
-                text.encode() if byte is None else bytes([byte])
-                for text, byte in zip(texts, values)
-            ]
+            return [text.encode() if byte is None else bytes([byte]) for text, byte in zip(texts, values)]
 
         return build_surfaces(surface if self.singly else lambda first, last: surface(False, False))
 
@@ -60,9 +57,7 @@ class StepChain:
         return not self.has_bytes
 
     def finish(self, texts: list[str], errors: str) -> list[str]:
-        return (
-            [steps.run_chain(self.after, [text], errors) for text in texts] if self.after else texts
-        )
+        return [steps.run_chain(self.after, [text], errors) for text in texts] if self.after else texts
 
 
 class PieceChain:
@@ -96,22 +91,17 @@ class PieceChain:
                 continue
             for token in run:
                 parts.append(self._text(token, first))
-                first &= not parts[-1] and (
-                    token in self.fixed or self.decoder.strips == "all spaces"
-                )
+                first &= not parts[-1] and (token in self.fixed or self.decoder.strips == "all spaces")
         return self.finish(["".join(parts)], errors)[0]
 
     def surfaces(self, tokens: list[str]) -> Surfaces:
         @functools.cache
         def surface(first: bool) -> list[bytes]:
             return [
-                bytes([self.bytes[t]]) if t in self.bytes else self._text(t, first).encode()
-                for t in tokens
+                bytes([self.bytes[t]]) if t in self.bytes else self._text(t, first).encode() for t in tokens
             ]
 
-        return build_surfaces(
-            lambda first, last: surface(first), self.decoder.strips == "all spaces"
-        )
+        return build_surfaces(lambda first, last: surface(first), self.decoder.strips == "all spaces")
 
     def finish(self, texts: list[str], errors: str) -> list[str]:
         return normalize_all(self.decoder.denormalizer, texts)

@@ -8,16 +8,7 @@ import numpy as np
 import torch
 
 from gputok.decoders.chains import PieceChain, StepChain
-from gputok.decoders.gather import (
-    DROPPED,
-    IGNORED_ID,
-    KEPT,
-    SILENT,
-    UNKNOWN,
-    Rows,
-    Surfaces,
-    gather,
-)
+from gputok.decoders.gather import DROPPED, IGNORED_ID, KEPT, SILENT, UNKNOWN, Rows, Surfaces, gather
 from gputok.errors import IncompleteSequenceError, InvalidValueError, check_choice
 from gputok.spec import PieceDecoder, Spec
 from gputok.vocabulary import Vocabulary
@@ -41,8 +32,7 @@ class Decoder:
         check_choice("unknown_ids", unknown_ids, "raise", "skip")
         unknown = UNKNOWN if unknown_ids == "raise" else DROPPED
         fates = np.array(
-            [unknown if token is None else KEPT for token in (*self.vocabulary.tokens, None)],
-            np.uint8,
+            [unknown if token is None else KEPT for token in (*self.vocabulary.tokens, None)], np.uint8
         )
         if skip_special_tokens:
             fates[self.vocabulary.special_ids] = DROPPED
@@ -66,12 +56,7 @@ class Decoder:
         )
 
     def decode(
-        self,
-        ids: np.ndarray,
-        offsets: np.ndarray,
-        skip_special_tokens: bool,
-        errors: str,
-        unknown_ids: str,
+        self, ids: np.ndarray, offsets: np.ndarray, skip_special_tokens: bool, errors: str, unknown_ids: str
     ) -> list[str]:
         """Both arrays are contiguous int64, and the offsets have been checked."""
         check_choice("errors", errors, "replace", "strict")
@@ -83,7 +68,8 @@ class Decoder:
                 return self.chain.decode_tokens(tokens, errors)
             except UnicodeDecodeError:
                 raise IncompleteSequenceError(
-                    f'The ids of row {row} stop inside a character. Pass errors="replace", or use decode_stream.'
+                    f"The ids of row {row} stop inside a character. "
+                    'Pass errors="replace", or use decode_stream.'
                 ) from None
 
         if not self.surfaces:

@@ -58,9 +58,7 @@ def gather_bytes(item: int, surfaces: Surfaces, rows: Rows, ends: I64, text: U8,
                     return
                 after_silence |= fate == SILENT
                 continue
-            span = surfaces.spans[
-                (place | _LAST * (at == last)) * surfaces.vocab_size + rows.ids[at]
-            ]
+            span = surfaces.spans[(place | _LAST * (at == last)) * surfaces.vocab_size + rows.ids[at]]
             source, size = span >> 32, span & 0xFFFFFFFF
             if out + size + 16 <= room:
                 store_word(text, out, load_word(surfaces.data, source))

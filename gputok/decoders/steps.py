@@ -59,17 +59,13 @@ def word_suffix(tokens: list[str], first: bool, last: bool, suffix: str) -> list
     return [token.replace(suffix, "" if last else " ") for token in tokens]
 
 
-def replace(
-    tokens: list[str], first: bool, last: bool, pattern: Pattern, content: str
-) -> list[str]:
+def replace(tokens: list[str], first: bool, last: bool, pattern: Pattern, content: str) -> list[str]:
     if pattern.dialect == "literal":
         return [token.replace(pattern.source, content) for token in tokens]
     return normalize_all((Replace(pattern, content),), tokens)
 
 
-def strip(
-    tokens: list[str], first: bool, last: bool, char: str, left: int, right: int
-) -> list[str]:
+def strip(tokens: list[str], first: bool, last: bool, char: str, left: int, right: int) -> list[str]:
     def stripped(token: str) -> str:
         start = min(len(token) - len(token.lstrip(char)), left)
         return token[start : max(len(token.rstrip(char)), len(token) - right)]
@@ -97,9 +93,7 @@ def byte_fallback(tokens: list[str], errors: str) -> list[str]:
             continue
         data = bytes(byte_of(token) or 0 for token in run)
         text = data.decode(errors=errors)
-        result += (
-            ["\ufffd"] * len(data) if errors == "replace" and text.encode() != data else [text]
-        )
+        result += ["\ufffd"] * len(data) if errors == "replace" and text.encode() != data else [text]
     return result
 
 
@@ -123,10 +117,6 @@ def run_chain(steps: Iterable[DecoderStep], tokens: list[str], errors: str) -> s
         elif len(tokens) < 2:
             tokens = TOKENWISE[name](tokens, True, True, *arguments)
         else:
-            places = (
-                (tokens[:1], True, False),
-                (tokens[1:-1], False, False),
-                (tokens[-1:], False, True),
-            )
+            places = ((tokens[:1], True, False), (tokens[1:-1], False, False), (tokens[-1:], False, True))
             tokens = [token for place in places for token in TOKENWISE[name](*place, *arguments)]
     return "".join(tokens)

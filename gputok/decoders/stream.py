@@ -40,9 +40,7 @@ class DecodeStream:
 
     def step(self, id: Any) -> str:
         """The text that one more id completes. An unfinished character is held back."""
-        tokens = self._decoder.tokens_of(
-            [id] if type(id) is int else flat_ids(id).tolist(), self._fates
-        )
+        tokens = self._decoder.tokens_of([id] if type(id) is int else flat_ids(id).tolist(), self._fates)
         return self._text(b"".join(map(self._advance, tokens)), final=False)
 
     def finish(self) -> str:
@@ -53,9 +51,7 @@ class DecodeStream:
         try:
             return self._utf8.decode(data, final)
         except UnicodeDecodeError:
-            raise IncompleteSequenceError(
-                'The ids stop inside a character. Pass errors="replace".'
-            ) from None
+            raise IncompleteSequenceError('The ids stop inside a character. Pass errors="replace".') from None
 
     def _advance(self, token: str) -> bytes:
         context = self._opening + self._latest
@@ -64,11 +60,7 @@ class DecodeStream:
             self._latest = [*self._latest, token][-_CONTEXT:]
         else:
             self._opening, self._started = [*self._opening, token][-4 * _CONTEXT :], bool(after)
-        return after[
-            len(before if after.startswith(before) else os.path.commonprefix([before, after])) :
-        ]
+        return after[len(before if after.startswith(before) else os.path.commonprefix([before, after])) :]
 
     def _bytes(self, tokens: list[str]) -> bytes:
-        return self._decoder.chain.decode_tokens(tokens, "surrogateescape").encode(
-            errors="surrogateescape"
-        )
+        return self._decoder.chain.decode_tokens(tokens, "surrogateescape").encode(errors="surrogateescape")

@@ -27,9 +27,7 @@ def add_stages(
         elif isinstance(tables, Matcher | Fragmenter):
             tables.add_to(program, stream)
         else:
-            target = spare or new_stream(
-                program, stream.capacity, stream.state, bool(stream.aligned)
-            )
+            target = spare or new_stream(program, stream.capacity, stream.state, bool(stream.aligned))
             add_rewrite(program, tables, stream, target)
             stream, spare = target, stream
     return stream

@@ -33,9 +33,7 @@ def divide(rows: HostRows, weight: int, cuts: Callable[[], Cuts] | None) -> Iter
     ends = entries[:, WEIGHT]
     heavy = np.flatnonzero(entries[:, COUNT] >= weight)
     even = np.searchsorted(ends, np.arange(weight, rows.weight, weight), "right")
-    for first, stop in pairwise(
-        np.unique(np.concatenate([[0, rows.size], even, heavy, heavy + 1])).tolist()
-    ):
+    for first, stop in pairwise(np.unique(np.concatenate([[0, rows.size], even, heavy, heavy + 1])).tolist()):
         chunk = Chunk(rows, first, stop, int(ends[stop - 1] - (ends[first - 1] if first else 0)))
         if chunk.weight >= 2 * weight and cuts and cuts().resumable:
             yield from _parts(chunk, weight, cuts())
@@ -74,7 +72,5 @@ def shorten(rows: HostRows, cuts: Cuts, units: int, keep_end: bool) -> tuple[Hos
 def _seek(
     rows: HostRows, cuts: Cuts, which: np.ndarray, places: np.ndarray, step: int, reach: int
 ) -> np.ndarray:
-    seek_cuts(
-        rows.table, cuts, torch.from_numpy(which), torch.from_numpy(places), len(which), step, reach
-    )
+    seek_cuts(rows.table, cuts, torch.from_numpy(which), torch.from_numpy(places), len(which), step, reach)
     return places

@@ -45,9 +45,7 @@ def find_cuts(spec: Spec) -> Cuts:
         elif isinstance(step, specs.Split):
             automata = compile_pattern(step.pattern, step.behavior, step.invert)
             verdicts = {letter: _verdicts(automata, letter, space, after) for letter in before}
-            if splitting := {
-                letter for letter, v in verdicts.items() if v and all(a or b for a, b, _ in v)
-            }:
+            if splitting := {letter for letter, v in verdicts.items() if v and all(a or b for a, b, _ in v)}:
                 return Cuts(_mask(splitting), _mask(after), resumable)
             before = {letter for letter, v in verdicts.items() if v == {(0, 0, 0)}}
         elif (rewritten := _space_after(step, before, after, space)) is None:
@@ -88,10 +86,7 @@ def _space_after(step: Step, before: set[str], after: set[str], space: str) -> s
         case specs.GraphemeCharsmap(data) | specs.LongestCharsmap(data) if space == " ":
             if isinstance(step, specs.LongestCharsmap):
                 _avoid_tokens(
-                    [(piece, AddedToken(0, piece)) for piece in step.protected],
-                    before,
-                    after,
-                    space,
+                    [(piece, AddedToken(0, piece)) for piece in step.protected], before, after, space
                 )
             survey, used = read_darts(data), {ord(char) for char in (*_LETTERS, space)}
             ends_alike = getattr(step, "dummy_space", None) != "after"
@@ -106,9 +101,7 @@ def _space_after(step: Step, before: set[str], after: set[str], space: str) -> s
     return None
 
 
-def _verdicts(
-    automata: Automata, letter: str, space: str, after: set[str]
-) -> set[tuple[int, int, int]]:
+def _verdicts(automata: Automata, letter: str, space: str, after: set[str]) -> set[tuple[int, int, int]]:
     """Every way in which a matcher can mark the three characters, whatever surrounds them.
 
     For the first, only whether it is INSIDE. The set is empty unless the letter parts the text:
@@ -117,29 +110,16 @@ def _verdicts(
     columns, backward, forward = automata
     here, gap = 2 * columns[ord(letter)], 2 * columns[ord(space)]
     symbols = [2 * columns[ord(following)] for following in after]
-    pairs = set(
-        zip(
-            backward.next[:, symbols].ravel().tolist(), backward.output[:, symbols].ravel().tolist()
-        )
-    )
+    pairs = set(zip(backward.next[:, symbols].ravel().tolist(), backward.output[:, symbols].ravel().tolist()))
     answer, found = backward.output[0, here], set()
     states = np.unique(forward.next[:, answer])
     for beyond, last_answer in pairs:
         row, gap_answer = backward.next[beyond, gap], backward.output[beyond, gap]
-        if (backward.next[row, here], backward.output[row, here]) != (
-            backward.next[0, here],
-            answer,
-        ):
+        if (backward.next[row, here], backward.output[row, here]) != (backward.next[0, here], answer):
             return set()
         onward = forward.next[states, gap_answer]
         if len(set(zip(onward, forward.output[states, gap_answer]))) > 1:
             return set()
-        second, third = (
-            forward.output[states[0], gap_answer],
-            forward.output[onward[0], last_answer],
-        )
-        found |= {
-            (int(first) & INSIDE, int(second), int(third))
-            for first in set(forward.output[:, answer])
-        }
+        second, third = (forward.output[states[0], gap_answer], forward.output[onward[0], last_answer])
+        found |= {(int(first) & INSIDE, int(second), int(third)) for first in set(forward.output[:, answer])}
     return found

@@ -31,9 +31,7 @@ def token_details(
     data = text.data[int(text.offsets[0]) : int(text.offsets[-1])]
     is_lead = data & 0xC0 != 0x80
     chars = torch.cat([offsets[:1], is_lead.cumsum(0)])  # Characters that start before a byte.
-    first, last = (
-        stream.origin[at] - rows for at in (spans[:, SPAN_START], spans[:, SPAN_END] - 1)
-    )
+    first, last = (stream.origin[at] - rows for at in (spans[:, SPAN_START], spans[:, SPAN_END] - 1))
     before = chars[offsets[rows]]
 
     trims = spans[:, LEADING:]
@@ -47,8 +45,5 @@ def blank_counts(spec: Spec) -> torch.Tensor:
     blanks = "".join(map(chr, char_class("White_Space").codes())) + BYTE_CHARS[ord(" ")]
     counts = [(0, 0)] * (spec.vocab_size + 1)
     for index, token in spec.tokens.items():
-        counts[index] = (
-            len(token) - len(token.lstrip(blanks)),
-            len(token) - len(token.rstrip(blanks)),
-        )
+        counts[index] = (len(token) - len(token.lstrip(blanks)), len(token) - len(token.rstrip(blanks)))
     return torch.tensor(counts, device="cpu")

@@ -20,9 +20,7 @@ _SAMPLE = ["Hello, wörld!  It's 12345 o'clock.\n\n", "", "你好，世界 🙂 
 def resolve_device(device: Any) -> torch.device:
     """CUDA when torch has it, for None; and a CUDA device always has its index."""
     try:
-        chosen = torch.device(
-            ("cuda" if torch.cuda.is_available() else "cpu") if device is None else device
-        )
+        chosen = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
     except (RuntimeError, TypeError) as error:
         raise InvalidValueError(f"{device!r} is not a device here: {error}") from None
     if chosen.type != "cuda":
@@ -30,12 +28,8 @@ def resolve_device(device: Any) -> torch.device:
     if not torch.cuda.is_available() or (chosen.index or 0) >= torch.cuda.device_count():
         raise DeviceError(f'torch has no device {chosen}. Pass device="cpu".')
     if torch.cuda._is_in_bad_fork():
-        raise DeviceError(
-            'CUDA cannot be used in a forked process. Pass device="cpu", or use "spawn".'
-        )
-    return torch.device(
-        "cuda", torch.cuda.current_device() if chosen.index is None else chosen.index
-    )
+        raise DeviceError('CUDA cannot be used in a forked process. Pass device="cpu", or use "spawn".')
+    return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
 
 
 def schedule_for(device: torch.device) -> Schedule:
@@ -67,8 +61,6 @@ def engine_for(spec: Spec, device: torch.device, pipeline: Pipeline) -> Engine:
 
 def _sample_ids(engine: Engine) -> list[Any]:
     try:
-        return [
-            t.tolist() for t in engine.encode_joined(_SAMPLE, Request(), Frame(), torch.int32)[:2]
-        ]  # type: ignore[union-attr]
+        return [t.tolist() for t in engine.encode_joined(_SAMPLE, Request(), Frame(), torch.int32)[:2]]  # type: ignore[union-attr]
     except InvalidValueError as error:  # The model has no token for some of it.
         return [str(error)]

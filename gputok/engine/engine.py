@@ -45,9 +45,7 @@ class TrustedText(Text):
 class Engine:
     """A spec's tables on one device. Any number of threads may call it."""
 
-    def __init__(
-        self, spec: Spec, schedule: Schedule, host_pipeline: Pipeline | None = None
-    ) -> None:
+    def __init__(self, spec: Spec, schedule: Schedule, host_pipeline: Pipeline | None = None) -> None:
         self.spec, self.schedule, self.process = spec, schedule, os.getpid()
         self.host_pipeline = host_pipeline or compile_pipeline(spec)
         self.pipeline = self.host_pipeline.to(schedule.device)
@@ -76,21 +74,13 @@ class Engine:
         """Calls `consume` with tokens that are good only until it returns."""
         return self._guarded(texts, request, lambda source: self._encode(source, request, consume))
 
-    def encode_joined(
-        self, texts: Any, request: Request, frame: Frame, dtype: torch.dtype
-    ) -> Joined:
+    def encode_joined(self, texts: Any, request: Request, frame: Frame, dtype: torch.dtype) -> Joined:
         """The rows in their template, end to end, in new memory."""
 
         def run(source: HostRows | Text) -> Joined:
-            if (
-                request.limit == NO_LIMIT
-                and not self._is_small(source)
-                and not self.pipeline.model.can_fail
-            ):
+            if request.limit == NO_LIMIT and not self._is_small(source) and not self.pipeline.model.can_fail:
                 return self._collect(source, request, frame, dtype)
-            return self._encode(
-                source, request, lambda t: (*join(t, frame, dtype, self.schedule), t.details)
-            )
+            return self._encode(source, request, lambda t: (*join(t, frame, dtype, self.schedule), t.details))
 
         return self._guarded(texts, request, run)
 
@@ -102,9 +92,7 @@ class Engine:
                 'in the main process, or start them with multiprocessing_context="spawn".'
             )
 
-    def _guarded(
-        self, texts: Any, request: Request, run: Callable[[HostRows | Text], Result]
-    ) -> Result:
+    def _guarded(self, texts: Any, request: Request, run: Callable[[HostRows | Text], Result]) -> Result:
         """Reads the input; if it proves not to be Unicode, names the row or mends it."""
         self.check_process()
         source: HostRows | Text
@@ -112,9 +100,7 @@ class Engine:
             texts = Text(*inputs.arrow_buffers(texts))
         if not isinstance(texts, Text):
             source = rows_of_strings(texts := inputs.as_list(texts))
-        elif isinstance(texts, TrustedText) or (
-            self.schedule.tile and texts.device == self.schedule.device
-        ):
+        elif isinstance(texts, TrustedText) or (self.schedule.tile and texts.device == self.schedule.device):
             source = texts
         else:
             source = inputs.host_rows(texts.data, texts.offsets)
@@ -176,18 +162,11 @@ class Engine:
     def _gather(self, source: HostRows | Text, request: Request, units: int = 0) -> Tokens:
         """A large batch. Long rows are cut short, and tried again longer if that proves too short."""
         frame, shortened = Frame(), np.zeros(0, np.int64)
-        rows, cuttable = (
-            source,
-            not (request.details or request.dropout) and request.limit < NO_LIMIT,
-        )
+        rows, cuttable = (source, not (request.details or request.dropout) and request.limit < NO_LIMIT)
         if cuttable:
             frame = Frame(limit=request.limit, keep_end=request.keep_end)
             units = units or _UNITS_PER_TOKEN * request.limit + 32
-        if (
-            cuttable
-            and isinstance(source, HostRows)
-            and source.entries()[:, COUNT].max(initial=0) > units
-        ):
+        if cuttable and isinstance(source, HostRows) and source.entries()[:, COUNT].max(initial=0) > units:
             if self.cuts.before and (self.cuts.resumable or not request.keep_end):
                 rows, shortened = shorten(source, self.cuts, units, request.keep_end)
                 frame = frame._replace(
@@ -202,16 +181,12 @@ class Engine:
         )
         if not len(short) or isinstance(source, Text):
             return tokens
-        again = self._gather(
-            rows_of_entries(source.entries()[short], source.owner), request, 4 * units
-        )
+        again = self._gather(rows_of_entries(source.entries()[short], source.owner), request, 4 * units)
         starts, ends, which = tokens.starts.clone(), tokens.ends.clone(), torch.from_numpy(short)
         starts[which], ends[which] = again.starts + len(ids), again.ends + len(ids)
         return Tokens(torch.cat([ids, again.ids]), starts, ends, tokens.rows)
 
-    def _collect(
-        self, source: HostRows | Text, request: Request, frame: Frame, dtype: torch.dtype
-    ) -> Joined:
+    def _collect(self, source: HostRows | Text, request: Request, frame: Frame, dtype: torch.dtype) -> Joined:
         if isinstance(source, HostRows) and request.dropout:
             if not (packed := pack_rows(source)):
                 raise BadText
@@ -223,23 +198,18 @@ class Engine:
         def keeper(index: int, frame: Frame, opens: bool, share: float) -> Callable[[Tokens], None]:
             def keep(tokens: Tokens) -> None:
                 ids, offsets = join(tokens, frame, dtype, self.schedule)
-                collector.add(
-                    index, Part(ids, offsets[: -1 if opens else 0], tokens.details, share)
-                )
+                collector.add(index, Part(ids, offsets[: -1 if opens else 0], tokens.details, share))
 
             return keep
 
         if isinstance(source, Text):
             slices, runner = list(self._slices(source)), self._runner(request)
             self._each(
-                len(slices),
-                lambda k: runner.run(slices[k], request, keeper(k, frame, True, 1 / len(slices))),
+                len(slices), lambda k: runner.run(slices[k], request, keeper(k, frame, True, 1 / len(slices)))
             )
             return collector.finish()
         whole_rows = request.details or frame.limit < NO_LIMIT
-        chunks = list(
-            divide(source, self._share(source.weight), None if whole_rows else lambda: self.cuts)
-        )
+        chunks = list(divide(source, self._share(source.weight), None if whole_rows else lambda: self.cuts))
         keepers = [
             keeper(k, self._part_frame(c, frame), c.opens, c.weight / source.weight)
             for k, c in enumerate(chunks)
@@ -269,9 +239,7 @@ class Engine:
         """The weight of a chunk: on the CPU, small enough that each thread gets a few."""
         if self.schedule.tile:
             return self.chunk_weight
-        return min(
-            max(weight // (2 * torch.get_num_threads()) + 1, _SMALLEST_CHUNK), self.chunk_weight
-        )
+        return min(max(weight // (2 * torch.get_num_threads()) + 1, _SMALLEST_CHUNK), self.chunk_weight)
 
     def _part_frame(self, chunk: Chunk, frame: Frame) -> Frame:
         """A part of a row gets only its own end of the template."""
@@ -279,9 +247,7 @@ class Engine:
             return frame
         text = [slot.id for slot in frame.slots].index(FIRST_TEXT)
         slots = frame.slots[0 if chunk.opens else text : None if chunk.closes else text + 1]
-        skip = (
-            0 if chunk.opens else self.letter_sizes[first_unit(chunk.rows, chunk.first) - ord("a")]
-        )
+        skip = 0 if chunk.opens else self.letter_sizes[first_unit(chunk.rows, chunk.first) - ord("a")]
         return Frame(slots, skip=skip)
 
 

@@ -1,5 +1,6 @@
 """Whatever a caller passes as texts, as host rows or as a `Text`."""
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
@@ -24,9 +25,7 @@ def as_list(texts: Any) -> list[Any] | tuple[Any, ...]:
         or isinstance(texts, bytes | bytearray | Mapping | Set)
         or getattr(texts, "ndim", 1) != 1
     ):
-        raise InvalidTypeError(
-            f"Expected a string or a sequence of strings, not {type(texts).__name__}."
-        )
+        raise InvalidTypeError(f"Expected a string or a sequence of strings, not {type(texts).__name__}.")
     for method in ("to_pylist", "tolist"):
         if hasattr(texts, method):
             return getattr(texts, method)()
@@ -52,9 +51,7 @@ def arrow_buffers(array: Any) -> tuple[torch.Tensor, torch.Tensor]:
         array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     _, offsets, data = array.buffers()
     if not len(array) or not data:
-        return torch.from_numpy(np.zeros(0, np.uint8)), torch.from_numpy(
-            np.zeros(len(array) + 1, np.int64)
-        )
+        return torch.from_numpy(np.zeros(0, np.uint8)), torch.from_numpy(np.zeros(len(array) + 1, np.int64))
     ends = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
     return torch.from_numpy(np.asarray(_Writable(data))), torch.from_numpy(ends.copy())
 
@@ -86,7 +83,7 @@ def host_rows(data: torch.Tensor, offsets: torch.Tensor) -> HostRows:
 
 def byte_rows(data: torch.Tensor, offsets: torch.Tensor) -> list[bytes]:
     ends, content = checked_offsets(data, offsets).tolist(), data.cpu().numpy()
-    return [content[start:end].tobytes() for start, end in zip(ends, ends[1:])]
+    return [content[start:end].tobytes() for start, end in itertools.pairwise(ends)]
 
 
 def repaired(rows: Iterable[str | bytes], replace: bool) -> HostRows:

@@ -63,9 +63,7 @@ class Layout(NamedTuple):
         return length
 
     @device
-    def write(
-        self, row: int, at: int, low: int, high: int, ids: Ints, kinds: Ints, has_kinds: int
-    ) -> None:
+    def write(self, row: int, at: int, low: int, high: int, ids: Ints, kinds: Ints, has_kinds: int) -> None:
         """Writes a row that starts at `at`, as far as it lies in [low, high)."""
         for slot in range(self.slot_count):
             start, count = self.slot_span(row, slot)
@@ -96,9 +94,7 @@ class Matrix(NamedTuple):
 
 
 @Kernel
-def pad_rows(
-    item: int, layout: Layout, matrix: Matrix, cells: int, state: I64, status: I64
-) -> None:
+def pad_rows(item: int, layout: Layout, matrix: Matrix, cells: int, state: I64, status: I64) -> None:
     """Each item fills `cells` cells. After a failure every row is all padding."""
     width, failed = matrix.width, state[STATUS]
     if item == 0:
@@ -183,10 +179,7 @@ def join(
         return tokens.ids.to(dtype, copy=True), tokens.starts[: rows + 1].clone()
     layout = layout_of(tokens, frame, rows, schedule)
     offsets, total, _ = row_offsets(layout, frame, schedule)
-    ids, cells = (
-        schedule.empty((total,), dtype),
-        _CELLS_PER_GPU_THREAD if schedule.tile else total + 1,
-    )
+    ids, cells = (schedule.empty((total,), dtype), _CELLS_PER_GPU_THREAD if schedule.tile else total + 1)
     schedule.launch(join_rows, -(-total // cells), layout, offsets, cells, ids)
     return ids, offsets[: rows + 1]
 

@@ -50,9 +50,7 @@ class Pipeline:
 
     def tables(self) -> Iterator[tuple[str, torch.Tensor]]:
         for number, stage in enumerate(self.stages):
-            for name, tensor in named_tensors(
-                stage.tables, f"{number}.{type(stage.tables).__name__}"
-            ):
+            for name, tensor in named_tensors(stage.tables, f"{number}.{type(stage.tables).__name__}"):
                 if ".Finder.tokens." not in name:
                     yield name, tensor
         yield from named_tensors(self.added, "added")
@@ -129,9 +127,7 @@ def fragment_pairs(spec: Spec, aligned: bool) -> np.ndarray | None:
     known = np.full(fragments.KINDS, bool(model.byte_ids))
     hidden = getattr(model, "hidden_from", None) or math.inf
     known[
-        fragments.kinds_of(
-            "".join(t for t, index in model.vocab.items() if len(t) == 1 and index < hidden)
-        )
+        fragments.kinds_of("".join(t for t, index in model.vocab.items() if len(t) == 1 and index < hidden))
     ] = True
     known[fragments.OTHER] = bool(model.byte_ids)
     free = fragments.free_pairs(model.vocab, known)

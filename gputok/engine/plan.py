@@ -96,9 +96,7 @@ def _fuse(first: Any, second: Any) -> _Map | None:
 
 
 def _stays_apart(text: str) -> bool:
-    is_spaced = (
-        len(text) == 3 and text[0] == text[2] == " " and text[1] in char_class("bert chinese")
-    )
+    is_spaced = len(text) == 3 and text[0] == text[2] == " " and text[1] in char_class("bert chinese")
     return len(text) < 2 or is_spaced
 
 

@@ -17,9 +17,7 @@ from gputok.structures.trie import build_trie
 _MOST_LINES = 1 << 17
 
 
-def seeded(
-    model: BuiltModel, added: AddedTokens, whole_first: bool
-) -> tuple[BuiltModel, PieceTable]:
+def seeded(model: BuiltModel, added: AddedTokens, whole_first: bool) -> tuple[BuiltModel, PieceTable]:
     """With `whole_first`, a BPE model also learns which tokens merging does not reach."""
     texts = sorted(model.pieces, key=model.pieces.__getitem__, reverse=True)  # Common ones last.
     if whole_first:
@@ -34,9 +32,7 @@ def seeded(
     return model._replace(pieces={}), pieces
 
 
-def _encode(
-    model: BuiltModel, added: AddedTokens, pieces: PieceTable, texts: Sequence[bytes]
-) -> Output:
+def _encode(model: BuiltModel, added: AddedTokens, pieces: PieceTable, texts: Sequence[bytes]) -> Output:
     program = Program(Schedule())
     stream = stream_of(program, texts)
     output = new_output(program, stream.capacity, len(texts))

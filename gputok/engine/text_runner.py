@@ -35,9 +35,7 @@ class Slice(NamedTuple):
 
 
 class TextRunner:
-    def __init__(
-        self, pipeline: Pipeline, schedule: Schedule, blanks: torch.Tensor | None = None
-    ) -> None:
+    def __init__(self, pipeline: Pipeline, schedule: Schedule, blanks: torch.Tensor | None = None) -> None:
         self.pipeline, self.schedule, self.blanks = pipeline, schedule, blanks
         self._idle: list[tuple[Hashable, Workspace]] = []
 
@@ -62,9 +60,7 @@ class TextRunner:
                 status, longest_row, total = self.schedule.read(summary)
                 if not status:
                     ids = space.output.ids[:total]
-                    details = (
-                        token_details(space, text, ids, self.blanks) if request.details else None
-                    )
+                    details = token_details(space, text, ids, self.blanks) if request.details else None
                     return consume(Tokens(ids, offsets, offsets[1:], rows, longest_row, details))
             if status == INVALID_TEXT:
                 raise BadText
@@ -80,9 +76,7 @@ class TextRunner:
         size = text.size + rows + 1
         capacity = capacity_for(int(min(size * self.pipeline.growth, max(4 * size, SLICE_WEIGHT))))
         with self._started(text, request, capacity) as space:
-            return consume(
-                Tokens(space.output.ids, space.output.offsets, space.ends, rows), space.state
-            )
+            return consume(Tokens(space.output.ids, space.output.offsets, space.ends, rows), space.state)
 
     @contextlib.contextmanager
     def _started(self, text: Slice, request: Request, capacity: int) -> Iterator[Workspace]:

@@ -43,14 +43,10 @@ def runs_of(stream: Stream) -> Iterator[tuple[int, int]]:
     """The bounds of each piece, and of each skipped run."""
     marks = stream.marks.numpy()[: stream.length()]
     skipped = marks & SKIP != 0
-    return pairwise(
-        np.flatnonzero((marks & START != 0) | (skipped != np.roll(skipped, 1))).tolist()
-    )
+    return pairwise(np.flatnonzero((marks & START != 0) | (skipped != np.roll(skipped, 1))).tolist())
 
 
-def run_stages(
-    stages: Sequence[Stage], rows: list[bytes], mode: torch.Tensor | None = None
-) -> Stream:
+def run_stages(stages: Sequence[Stage], rows: list[bytes], mode: torch.Tensor | None = None) -> Stream:
     size = sum(map(len, rows)) + len(rows) + 1
     capacity = capacity_for(2 * size)
     while True:

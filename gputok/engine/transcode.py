@@ -9,7 +9,7 @@ from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import I64, U8, Ints, device, host_memory, store_word
 from gputok.runtime.schedule import CPU
 from gputok.stages import utf8
-from gputok.stages.stream import INVALID_TEXT, CURSOR, ORIGIN, ROW, ROW_BYTE, STATUS, Stream
+from gputok.stages.stream import CURSOR, INVALID_TEXT, ORIGIN, ROW, ROW_BYTE, STATUS, Stream
 
 TABLE, FIRST_ROW, STOP_ROW, CALL_WORDS = range(4)
 _RUN = 16
@@ -61,11 +61,7 @@ def _write_row(table: I64, row: int, text: U8, out: int) -> int:
         return _write_units(data, count, text, out)
     for k in range(count):
         text[out + k] = data[k]
-    return (
-        -1
-        if width == UTF8 and not utf8.is_valid(text, out, out + count, out + count)
-        else out + count
-    )
+    return -1 if width == UTF8 and not utf8.is_valid(text, out, out + count, out + count) else out + count
 
 
 @Kernel
@@ -120,9 +116,7 @@ def measure_rows(item: int, table: I64, first: int, stop: int, sizes: I64) -> No
 
 
 @Kernel
-def write_rows(
-    item: int, table: I64, first: int, stop: int, offsets: I64, data: U8, status: I64
-) -> None:
+def write_rows(item: int, table: I64, first: int, stop: int, offsets: I64, data: U8, status: I64) -> None:
     for row in range(first, stop):
         if _write_row(table, row, data, offsets[row]) < 0:
             status[0] = INVALID_TEXT
@@ -135,9 +129,7 @@ def pack_rows(rows: HostRows, pinned: bool = False) -> tuple[torch.Tensor, torch
     if rows.weight > _WEIGHT_PER_THREAD:
         weights = np.arange(0, rows.weight + _WEIGHT_PER_THREAD, _WEIGHT_PER_THREAD)
         bounds = np.searchsorted(rows.entries()[:, WEIGHT], weights, "right").tolist()
-    threads.for_each(
-        len(bounds) - 1, lambda k: measure_rows(rows.table, *bounds[k : k + 2], offsets)
-    )
+    threads.for_each(len(bounds) - 1, lambda k: measure_rows(rows.table, *bounds[k : k + 2], offsets))
     size = int(np.cumsum(offsets.numpy(), out=offsets.numpy())[-1])
     data = torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=pinned)
     threads.for_each(

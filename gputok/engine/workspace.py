@@ -9,7 +9,8 @@ from gputok.models.bpe import DROPOUT_WORDS, BpeDropout
 from gputok.models.rescoring import RunningUnigram, rescore
 from gputok.models.serial import Caches, add_serial, new_output
 from gputok.models.slots import add_compact
-from gputok.models.staged import add_staged
+from gputok.models.staged import add_staged, describe_unknowns
+from gputok.models.unigram import Unigram
 from gputok.models.work import new_work
 from gputok.runtime.schedule import Program, Schedule
 from gputok.stages.stream import STATE_WORDS, new_stream
@@ -42,16 +43,11 @@ class Workspace:
         self.stream = stream = add_stages(program, pipeline.stages, self.source, self.mode)
         self.output = new_output(program, capacity, rows)
         self.ends = self.output.offsets[1:]
-        model = (
-            BpeDropout(pipeline.model.tables, self.dropout) if dropout else pipeline.model.tables
-        )
+        model = BpeDropout(pipeline.model.tables, self.dropout) if dropout else pipeline.model.tables
         if cache:
             if pipeline.has_doubts:
                 model = RunningUnigram(
-                    model,
-                    cache.short,
-                    new_work(program, capacity),
-                    program.buffer(1, torch.float64),
+                    model, cache.short, new_work(program, capacity), program.buffer(1, torch.float64)
                 )
             add_serial(program, model, pipeline.added, cache, stream, self.output)
             return
@@ -66,6 +62,10 @@ class Workspace:
         )
         if pipeline.has_doubts:
             program.add(rescore, stream.tiles, model, stream, misses, work, self.slots)
+        if pipeline.aligned and isinstance(model, Unigram):
+            program.add(
+                describe_unknowns, stream.tiles, pipeline.added, stream, self.slots, model.unknowns.unk_id
+            )
         add_compact(program, stream, self.slots, self.output)
 
     def prepare(self, specials: int) -> None:

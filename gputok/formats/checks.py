@@ -7,13 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from gputok.errors import (
-    FormatError,
-    InvalidTypeError,
-    NotFoundError,
-    StorageError,
-    UnsupportedError,
-)
+from gputok.errors import FormatError, InvalidTypeError, NotFoundError, StorageError, UnsupportedError
 from gputok.limits import MAX_TOKEN_BYTES, MAX_TOKEN_ID
 
 BOM = b"\xef\xbb\xbf"

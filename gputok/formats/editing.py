@@ -39,16 +39,12 @@ def with_prefix_space(source: Source, wanted: bool) -> Source:
 def _set_prefix_space(root: dict[str, Any], wanted: bool) -> None:
     splitters = components(root.get("pre_tokenizer"), "pretokenizers")
     takers = [node for node in splitters if node["type"] in ("ByteLevel", "Metaspace")]
-    prepends = any(
-        node["type"] == "Prepend" for node in components(root.get("normalizer"), "normalizers")
-    )
+    prepends = any(node["type"] == "Prepend" for node in components(root.get("normalizer"), "normalizers"))
     if not takers and wanted != prepends:
         raise UnsupportedError("add_prefix_space needs a ByteLevel or a Metaspace pre-tokenizer.")
     decoders = [n for n in components(root.get("decoder"), "decoders") if n["type"] == "Metaspace"]
     processors = [
-        n
-        for n in components(root.get("post_processor"), "processors")
-        if n["type"] == "RobertaProcessing"
+        n for n in components(root.get("post_processor"), "processors") if n["type"] == "RobertaProcessing"
     ]
     for node in (*takers, *decoders, *processors):
         if node["type"] == "Metaspace":
@@ -84,7 +80,5 @@ def with_added_tokens(source: Source, tokens: Sequence[AddedToken]) -> Source:
 def _add_tokens(root: dict[str, Any], tokens: Sequence[AddedToken]) -> None:
     entries = {entry["content"]: entry for entry in field(root, "added_tokens", list, [])}
     for token in tokens:
-        entries[token.content] = {
-            key: value for key, value in vars(token).items() if key != "verbatim"
-        }
+        entries[token.content] = {key: value for key, value in vars(token).items() if key != "verbatim"}
     root["added_tokens"] = list(entries.values())

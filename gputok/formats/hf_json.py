@@ -45,9 +45,7 @@ def read_tokenizer_json(data: bytes, exact_floats: bool = False) -> Spec:
         tokens=tokens,
         model=model,
         normalizers=tuple(step for node in normalizers for step in hf_steps.normalizer_steps(node)),
-        pre_tokenizers=tuple(
-            step for node in pre_tokenizers for step in hf_steps.pre_tokenizer_steps(node)
-        ),
+        pre_tokenizers=tuple(step for node in pre_tokenizers for step in hf_steps.pre_tokenizer_steps(node)),
         added_tokens=_added_tokens(field(root, "added_tokens", list, []), model),
         templates=hf_steps.templates(hf_steps.components(root.get("post_processor"), "processors")),
         decoder=tuple(map(hf_steps.decoder_step, decoders))
@@ -117,9 +115,7 @@ def _bpe(node: dict[str, Any], vocab: dict[str, int]) -> spec.BpeModel:
     )
 
 
-def _merges(
-    entries: list[Any], vocab: dict[str, int], prefix: str
-) -> list[tuple[int, int, int, int]]:
+def _merges(entries: list[Any], vocab: dict[str, int], prefix: str) -> list[tuple[int, int, int, int]]:
     if len(entries) > MAX_MERGES:
         raise UnsupportedError(f"There are more than {MAX_MERGES:,} merges.")
     merges, skipped = [], len(prefix.encode())
@@ -162,10 +158,7 @@ def _added_tokens(nodes: list[Any], model: spec.Model) -> tuple[AddedToken, ...]
     following = len(model.scores if isinstance(model, spec.UnigramModel) else model.vocab)
     found: dict[str, AddedToken] = {}
     for node in nodes:
-        content, flags = (
-            field(node, "content", str),
-            {name: field(node, name, bool) for name in _FLAGS},
-        )
+        content, flags = (field(node, "content", str), {name: field(node, name, bool) for name in _FLAGS})
         if not content:
             continue
         index = found[content].id if content in found else model.vocab.get(content)

@@ -45,9 +45,7 @@ def normalizer_steps(node: dict[str, Any]) -> Iterator[Step]:
         case "StripAccents":
             yield spec.MapChars("combining mark")
         case "Strip":
-            yield from strip_steps(
-                field(node, "strip_left", bool), field(node, "strip_right", bool)
-            )
+            yield from strip_steps(field(node, "strip_left", bool), field(node, "strip_right", bool))
         case "Prepend":
             if not field(node, "prepend", str):
                 raise UnsupportedError("A Prepend normaliser with nothing to prepend.")
@@ -62,9 +60,7 @@ def normalizer_steps(node: dict[str, Any]) -> Iterator[Step]:
                     base64.b64decode(field(node, "precompiled_charsmap", str), validate=True)
                 )
             except (binascii.Error, ValueError):
-                raise FormatError(
-                    "The Precompiled normaliser's charsmap is missing or not base64."
-                ) from None
+                raise FormatError("The Precompiled normaliser's charsmap is missing or not base64.") from None
         case "BertNormalizer":
             lowercase = field(node, "lowercase", bool)
             if field(node, "clean_text", bool):
@@ -100,9 +96,7 @@ def pre_tokenizer_steps(node: dict[str, Any]) -> Iterator[Step]:
             if field(node, "split", bool, True):
                 yield Split(Pattern(mark, "literal"), "merged_with_next")
         case "Split":
-            yield Split(
-                _pattern(node), _behavior(field(node, "behavior", str)), field(node, "invert", bool)
-            )
+            yield Split(_pattern(node), _behavior(field(node, "behavior", str)), field(node, "invert", bool))
         case "Digits":
             each = field(node, "individual_digits", bool)
             yield Split(Pattern(r"\p{numeric}", "builtin"), "isolated" if each else "contiguous")
@@ -166,10 +160,7 @@ def templates(nodes: list[dict[str, Any]]) -> Templates:
         elif kind in ("BertProcessing", "RobertaProcessing"):
             cls, sep = (_special_id(node, name) for name in ("cls", "sep"))
             single = Slot(cls), Slot(FIRST_TEXT), Slot(sep)
-            bert, roberta = (
-                (Slot(SECOND_TEXT, 1), Slot(sep, 1)),
-                (Slot(sep), Slot(SECOND_TEXT), Slot(sep)),
-            )
+            bert, roberta = ((Slot(SECOND_TEXT, 1), Slot(sep, 1)), (Slot(sep), Slot(SECOND_TEXT), Slot(sep)))
             found.append((single, single + (bert if kind == "BertProcessing" else roberta)))
         elif kind != "ByteLevel":
             raise UnsupportedError(f"The post-processor {kind!r} is not supported.")
@@ -211,9 +202,7 @@ def decoder_step(node: dict[str, Any]) -> DecoderStep:
         case "Fuse":
             return DecoderStep("fuse")
         case "WordPiece":
-            return DecoderStep(
-                "word_piece", (field(node, "prefix", str), field(node, "cleanup", bool))
-            )
+            return DecoderStep("word_piece", (field(node, "prefix", str), field(node, "cleanup", bool)))
         case "Metaspace":
             return DecoderStep(
                 "metaspace", (char_field(node, "replacement"), _prepend_scheme(node) != "never")
@@ -224,8 +213,7 @@ def decoder_step(node: dict[str, Any]) -> DecoderStep:
             return DecoderStep("replace", (_pattern(node), field(node, "content", str)))
         case "Strip":
             return DecoderStep(
-                "strip",
-                (char_field(node, "content"), field(node, "start", int), field(node, "stop", int)),
+                "strip", (char_field(node, "content"), field(node, "start", int), field(node, "stop", int))
             )
         case "CTC":
             names = field(node, "pad_token", str), field(node, "word_delimiter_token", str)

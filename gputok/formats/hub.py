@@ -54,5 +54,7 @@ class HubRepository(Folder):
 
     def explain_absence(self) -> str:
         if self.unreachable:
-            return "it is not a folder and not in the cache, and the Hub is offline, out of reach or refusing it"
+            return (
+                "it is not a folder and not in the cache, and the Hub is offline, out of reach or refusing it"
+            )
         return "it is not a folder, and the Hub has no tokenizer files under that name"

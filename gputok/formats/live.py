@@ -12,25 +12,20 @@ from gputok.formats.tiktoken_ranks import write_ranks
 
 
 def from_sentencepiece(model: Any) -> Source:
-    serialize = getattr(model, "serialized_model_proto", None) or getattr(
-        model, "SerializeToString", None
-    )
+    serialize = getattr(model, "serialized_model_proto", None) or getattr(model, "SerializeToString", None)
     if not serialize:
         raise InvalidTypeError(
-            f"Expected a SentencePieceProcessor or a ModelProto, not {type(model).__name__}. For a path, use from_file."
+            f"Expected a SentencePieceProcessor or a ModelProto, not {type(model).__name__}. "
+            "For a path, use from_file."
         )
     before, after = (
         [getattr(model, f"{end}_id")()] if getattr(model, f"_add_{end}", False) else []
         for end in ("bos", "eos")
     )
-    return Source(
-        "sentencepiece", serialize() or b"", "The SentencePiece model", before=before, after=after
-    )
+    return Source("sentencepiece", serialize() or b"", "The SentencePiece model", before=before, after=after)
 
 
-def from_tiktoken(
-    encoding: Any, pattern: str | None, special_tokens: Mapping[str, int] | None
-) -> Source:
+def from_tiktoken(encoding: Any, pattern: str | None, special_tokens: Mapping[str, int] | None) -> Source:
     if hasattr(encoding, "_mergeable_ranks"):
         name, data = encoding.name, write_ranks(encoding._mergeable_ranks)
         pattern = encoding._pat_str if pattern is None else pattern
@@ -42,23 +37,17 @@ def from_tiktoken(
             f"Expected a tiktoken.Encoding or a rank file's path, not {type(encoding).__name__}."
         )
     if not isinstance(pattern, str):
-        raise InvalidValueError(
-            f"{name}: a rank file does not hold its split pattern. Pass pattern=."
-        )
+        raise InvalidValueError(f"{name}: a rank file does not hold its split pattern. Pass pattern=.")
     if not isinstance(special_tokens, Mapping | None):
         raise InvalidTypeError("special_tokens must map each token to its id.")
-    return Source(
-        "tiktoken", data, name, pattern=pattern, special_tokens=dict(special_tokens or {})
-    )
+    return Source("tiktoken", data, name, pattern=pattern, special_tokens=dict(special_tokens or {}))
 
 
 def from_transformers(tokenizer: Any) -> tuple[Source, Settings]:
     name, backend = type(tokenizer).__name__, getattr(tokenizer, "backend_tokenizer", tokenizer)
     if not hasattr(backend, "to_str"):
         if hasattr(tokenizer, "get_vocab"):
-            raise UnsupportedError(
-                f"{name} is not backed by tokenizers: its rules are Python code."
-            )
+            raise UnsupportedError(f"{name} is not backed by tokenizers: its rules are Python code.")
         raise InvalidTypeError(f"Expected a transformers or tokenizers tokenizer, not {name}.")
     try:
         data = backend.to_str().encode()

@@ -26,13 +26,7 @@ FOLDER_VERSION = 1
 _JSON, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 _SPECIALS, _MODEL_CONFIG = "special_tokens_map.json", "config.json"
 _FILES = {"tokenizers": _JSON, "sentencepiece": "tokenizer.model", "tiktoken": "tokenizer.tiktoken"}
-_MODELS = (
-    "tokenizer.model",
-    "spiece.model",
-    "sentencepiece.bpe.model",
-    "sentencepiece.model",
-    "spm.model",
-)
+_MODELS = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "sentencepiece.model", "spm.model")
 
 
 def read_folder(folder: Folder) -> tuple[Source, Settings]:
@@ -47,11 +41,7 @@ def read_folder(folder: Folder) -> tuple[Source, Settings]:
         with naming(f"{folder.name}/{_CONFIG}"):
             return _saved_source(folder, config), settings_from(config)
     family = family_of(config, parsed(_MODEL_CONFIG))
-    config = (
-        parsed(_SPECIALS) | config
-        if "added_tokens_decoder" in config
-        else config | parsed(_SPECIALS)
-    )
+    config = parsed(_SPECIALS) | config if "added_tokens_decoder" in config else config | parsed(_SPECIALS)
     if _TEMPLATE in files:
         with naming(f"{folder.name}/{_TEMPLATE}"):
             config["chat_template"] = decode_text(files[_TEMPLATE]).replace("\r\n", "\n")
@@ -78,10 +68,7 @@ def _older_source(folder: Folder, config: dict[str, Any], family: str) -> tuple[
             elif "vocab.json" in files and "merges.txt" in files:
                 family = family or "gpt2"
                 data = vocab_files.byte_level_json(
-                    files["vocab.json"],
-                    files["merges.txt"],
-                    with_family_defaults(config, family),
-                    family,
+                    files["vocab.json"], files["merges.txt"], with_family_defaults(config, family), family
                 )
             else:
                 raise NotFoundError(f"No tokenizer at {folder.name!r}: {folder.explain_absence()}.")
@@ -93,9 +80,7 @@ def _older_source(folder: Folder, config: dict[str, Any], family: str) -> tuple[
 
 
 def _added_tokens(config: dict[str, Any], listed: dict[str, Any]) -> list[AddedToken]:
-    tokens = {
-        field(listed, text, int): AddedToken(listed[text], text, normalized=True) for text in listed
-    }
+    tokens = {field(listed, text, int): AddedToken(listed[text], text, normalized=True) for text in listed}
     for number, entry in field(config, "added_tokens_decoder", dict, {}).items():
         if not number.isdecimal():
             raise FormatError(f"An added token's id is {number!r}.")
@@ -113,9 +98,7 @@ def _with_template(source: Source, config: dict[str, Any]) -> Source:
         return source
     ids = {text: index for index, text in source.read().tokens.items()}
     before, after = (
-        [ids[text]]
-        if config.get(f"add_{role}") and (text := token_text(config.get(role))) in ids
-        else []
+        [ids[text]] if config.get(f"add_{role}") and (text := token_text(config.get(role))) in ids else []
         for role in ("bos_token", "eos_token")
     )
     return replace(source, before=before, after=after)
@@ -153,11 +136,7 @@ _SOURCE_FIELDS: dict[str, Any] = {
 def write_folder(path: Path, source: Source, settings: Settings) -> list[Path]:
     """Each file appears whole or not at all, and the config, which names the other, comes last."""
     config = config_of(settings)
-    config["gputok"] = {
-        "version": FOLDER_VERSION,
-        "source": source.settings(),
-        "size": len(source.data),
-    }
+    config["gputok"] = {"version": FOLDER_VERSION, "source": source.settings(), "size": len(source.data)}
     if source.kind == "tokenizers":
         config["tokenizer_class"] = "PreTrainedTokenizerFast"  # Takes tokenizer.json as it is.
     elif source.kind == "sentencepiece":
@@ -173,6 +152,4 @@ def write_folder(path: Path, source: Source, settings: Settings) -> list[Path]:
                 Path(drafts, name).write_bytes(content)
             return [Path(drafts, name).replace(path / name) for name in files]
     except OSError as error:
-        raise StorageError(
-            f"The tokenizer could not be saved in {path}: {error.strerror}."
-        ) from error
+        raise StorageError(f"The tokenizer could not be saved in {path}: {error.strerror}.") from error

@@ -1,5 +1,6 @@
 """SentencePiece's `.model`, as sentencepiece 0.2.3 reads it."""
 
+import itertools
 import math
 import struct
 from collections.abc import Mapping
@@ -41,13 +42,9 @@ def read_sentencepiece(data: bytes) -> Spec:
     check_ids([len(texts)])
     ids = {text: index for index, text in enumerate(texts)}
     if len(ids) < len(texts) or "" in ids or kinds.count(UNKNOWN) != 1:
-        raise FormatError(
-            "The SentencePiece model has an empty or repeated piece, or not one unknown piece."
-        )
+        raise FormatError("The SentencePiece model has an empty or repeated piece, or not one unknown piece.")
     unk_id = kinds.index(UNKNOWN)
-    byte_ids = (
-        [ids.get(f"<0x{byte:02X}>", unk_id) for byte in range(256)] if trainer.byte_fallback else []
-    )
+    byte_ids = [ids.get(f"<0x{byte:02X}>", unk_id) for byte in range(256)] if trainer.byte_fallback else []
     if sorted(byte_ids) != [index for index, kind in enumerate(kinds) if kind == BYTE]:
         raise FormatError("The SentencePiece model's byte pieces do not agree with byte_fallback.")
 
@@ -58,9 +55,7 @@ def read_sentencepiece(data: bytes) -> Spec:
     return Spec(
         tokens=dict(enumerate(texts)),
         model=_model(proto, texts, kinds, unk_id, byte_ids or None),
-        normalizers=_normalizers(
-            proto.normalizer_spec, user_defined, trainer.treat_whitespace_as_suffix
-        ),
+        normalizers=_normalizers(proto.normalizer_spec, user_defined, trainer.treat_whitespace_as_suffix),
         added_tokens=(
             *(AddedToken(index, texts[index], special=True) for index in (unk_id, *control)),
             *(AddedToken(ids[text], text, verbatim=True) for text in atoms),
@@ -123,9 +118,7 @@ def _model(
         return spec.UnigramModel(vocab, usable, min(normal), unk_id, byte_ids, running_float32=True)
     if kind == WORD:
         vocab = of_kind(NORMAL, USER_DEFINED)
-        return spec.WordLevelModel(
-            vocab, texts[unk_id], unk_id, byte_ids, splits_at_word_marks=True
-        )
+        return spec.WordLevelModel(vocab, texts[unk_id], unk_id, byte_ids, splits_at_word_marks=True)
     if kind == CHAR:
         return spec.BpeModel(of_kind(NORMAL), [], texts[unk_id], True, byte_ids, late_unk_id=unk_id)
 
@@ -134,8 +127,7 @@ def _model(
     ranks = {text: order[scores[index]] for text, index in vocab.items()}
     # A character need not be a piece to be part of one. Such characters get ids past the end.
     hidden = sorted(
-        {char for text in vocab for char in text} - vocab.keys()
-        | {t for t in unused if len(t) == 1}
+        {char for text in vocab for char in text} - vocab.keys() | {t for t in unused if len(t) == 1}
     )
     symbols = vocab | {char: len(texts) + k for k, char in enumerate(hidden)}
     halves = ((text, _last_merge(text, ranks)) for text in unused if len(text) > 1)
@@ -159,9 +151,7 @@ def _last_merge(text: str, ranks: Mapping[str, int]) -> list[str]:
     """The two parts that merging joins to make `text`; or more, if it never gets there."""
     parts = list(text)
     while len(parts) > 2:
-        pairs = [
-            (ranks[a + b], k) for k, (a, b) in enumerate(zip(parts, parts[1:])) if a + b in ranks
-        ]
+        pairs = [(ranks[a + b], k) for k, (a, b) in enumerate(itertools.pairwise(parts)) if a + b in ranks]
         if not pairs:
             break
         at = min(pairs)[1]

@@ -33,13 +33,8 @@ def _roles(tokens: str, *roles: str) -> dict[str, Any]:
 
 _BERT = _roles("[UNK] [PAD] [CLS] [SEP] [MASK]", "unk", "pad", "cls", "sep", "mask")
 _GPT2 = _roles("<|endoftext|> " * 3, "bos", "eos", "unk") | {"uses_type_ids": False}
-_ROBERTA = _roles(
-    "<s> </s> <unk> <pad> <s> </s> <mask>", "bos", "eos", "unk", "pad", "cls", "sep", "mask"
-)
-_LLAMA = _roles("<s> </s> <unk>", "bos", "eos", "unk") | {
-    "padding_side": "left",
-    "add_bos_token": True,
-}
+_ROBERTA = _roles("<s> </s> <unk> <pad> <s> </s> <mask>", "bos", "eos", "unk", "pad", "cls", "sep", "mask")
+_LLAMA = _roles("<s> </s> <unk>", "bos", "eos", "unk") | {"padding_side": "left", "add_bos_token": True}
 _T5 = _roles("</s> <unk> <pad>", "eos", "unk", "pad") | {"add_eos_token": True}
 
 # What transformers keeps in its classes rather than in any file.
@@ -51,8 +46,7 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("roberta", "xlmroberta", "bart", "longformer", "camembert"), _ROBERTA),
     **dict.fromkeys(("llama", "codellama", "mistral", "mixtral"), _LLAMA),
     **dict.fromkeys(("t5", "mt5"), _T5),
-    "gemma": _roles("<bos> <eos> <unk> <pad>", "bos", "eos", "unk", "pad")
-    | {"padding_side": "left"},
+    "gemma": _roles("<bos> <eos> <unk> <pad>", "bos", "eos", "unk", "pad") | {"padding_side": "left"},
     "clip": _roles("<|startoftext|>" + " <|endoftext|>" * 3, "bos", "eos", "unk", "pad"),
 }
 
@@ -87,9 +81,7 @@ def settings_from(config: dict[str, Any]) -> Settings:
     template = field(config, "chat_template", str | list | dict, None)
     if isinstance(template, list):
         template = {field(entry, "name", str): field(entry, "template", str) for entry in template}
-    sides = {
-        name: field(config, name, str, "right") for name in ("padding_side", "truncation_side")
-    }
+    sides = {name: field(config, name, str, "right") for name in ("padding_side", "truncation_side")}
     if not set(sides.values()) <= {"left", "right"}:
         raise FormatError(f'A side must be "left" or "right": {sides}.')
     return Settings(
@@ -105,14 +97,8 @@ def settings_from(config: dict[str, Any]) -> Settings:
 
 def config_of(settings: Settings) -> dict[str, Any]:
     """The inverse of `settings_from`."""
-    config = {
-        name: value
-        for name, value in settings._asdict().items()
-        if value is not None or name in ROLES
-    }
+    config = {name: value for name, value in settings._asdict().items() if value is not None or name in ROLES}
     if isinstance(template := settings.chat_template, dict):
-        config["chat_template"] = [
-            {"name": name, "template": text} for name, text in template.items()
-        ]
+        config["chat_template"] = [{"name": name, "template": text} for name, text in template.items()]
     types = ["token_type_ids"] if config.pop("uses_type_ids", None) else []
     return config | {"model_input_names": ["input_ids", *types, "attention_mask"]}

@@ -38,11 +38,7 @@ class Source:
                 spec = read_sentencepiece(self.data)
             else:
                 spec = read_tiktoken(
-                    self.data,
-                    self.pattern,
-                    self.special_tokens,
-                    self.plain_tokens,
-                    self.add_prefix_space,
+                    self.data, self.pattern, self.special_tokens, self.plain_tokens, self.add_prefix_space
                 )
             check_ids([*self.before, *self.after])
         if not self.before and not self.after:
@@ -55,16 +51,12 @@ class Source:
 
     def settings(self) -> dict[str, Any]:
         """The fields that are set, other than the data and the name, as JSON values."""
-        chosen = {
-            key: value for key, value in vars(self).items() if key not in ("data", "name") and value
-        }
+        chosen = {key: value for key, value in vars(self).items() if key not in ("data", "name") and value}
         return dict(json.loads(json.dumps(chosen)))
 
     def digest(self) -> str:
         """Stored in manifests and loader states, so it must never change for the same source."""
-        return hashlib.sha256(
-            json.dumps(self.settings(), sort_keys=True).encode() + self.data
-        ).hexdigest()
+        return hashlib.sha256(json.dumps(self.settings(), sort_keys=True).encode() + self.data).hexdigest()
 
 
 def source_of(data: bytes, name: str) -> Source:

@@ -6,9 +6,7 @@ from gputok.errors import UnsupportedError
 from gputok.limits import MAX_MERGES
 
 
-def merges_by_splitting(
-    ids: Mapping[str, int], ranks: Mapping[str, int]
-) -> list[tuple[int, int, int, int]]:
+def merges_by_splitting(ids: Mapping[str, int], ranks: Mapping[str, int]) -> list[tuple[int, int, int, int]]:
     """Any two neighbours that make a token merge, at that token's rank: "abc" is a+bc or ab+c."""
     find = ids.get
     merges = [

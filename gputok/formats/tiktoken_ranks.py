@@ -29,9 +29,7 @@ def read_ranks(data: bytes) -> dict[bytes, int]:
         try:
             if fields := line.split():
                 token, rank = fields
-                ranks[b"" if token == b"=" else binascii.a2b_base64(token, strict_mode=True)] = int(
-                    rank
-                )
+                ranks[b"" if token == b"=" else binascii.a2b_base64(token, strict_mode=True)] = int(rank)
         except ValueError:
             raise FormatError(
                 f"Line {number} is not a base64 token and a rank, so the file is corrupt or truncated."

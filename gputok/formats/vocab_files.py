@@ -45,9 +45,7 @@ def _pair(role: str, config: dict[str, Any], vocab: dict[str, int]) -> list[Any]
 
 def wordpiece_json(vocab_txt: bytes, config: dict[str, Any], family: str) -> bytes:
     if family not in _WORDPIECE_FAMILIES:
-        raise UnsupportedError(
-            f"A vocab.txt is read as BERT reads it, but this is a {family} tokenizer."
-        )
+        raise UnsupportedError(f"A vocab.txt is read as BERT reads it, but this is a {family} tokenizer.")
     vocab = {token: index for index, token in enumerate(_lines(vocab_txt))}
     unknown = _pair("unk_token", config, vocab)[0]
     return _document(
@@ -75,9 +73,7 @@ def wordpiece_json(vocab_txt: bytes, config: dict[str, Any], family: str) -> byt
     )
 
 
-def byte_level_json(
-    vocab_json: bytes, merges_txt: bytes, config: dict[str, Any], family: str
-) -> bytes:
+def byte_level_json(vocab_json: bytes, merges_txt: bytes, config: dict[str, Any], family: str) -> bytes:
     if family not in _BPE_FAMILIES:
         raise UnsupportedError(
             f"vocab.json and merges.txt are read as GPT-2 reads them, but this is a {family} tokenizer."
@@ -96,6 +92,4 @@ def byte_level_json(
             **{r: _pair(f"{r}_token", config, vocab) for r in ("cls", "sep")},
         }
     model = {"type": "BPE", "vocab": vocab, "merges": merges}
-    return _document(
-        model, config, pre_tokenizer=byte_level, post_processor=processor, decoder=byte_level
-    )
+    return _document(model, config, pre_tokenizer=byte_level, post_processor=processor, decoder=byte_level)

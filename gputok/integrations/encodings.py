@@ -67,12 +67,7 @@ class RowEncoding:
 
     def char_to_token(self, char: int, sequence: int = 0) -> int | None:
         return next(
-            (
-                k
-                for k in self._tokens_of(sequence)
-                if self.offsets[k][0] <= char < self.offsets[k][1]
-            ),
-            None,
+            (k for k in self._tokens_of(sequence) if self.offsets[k][0] <= char < self.offsets[k][1]), None
         )
 
     def char_to_word(self, char: int, sequence: int = 0) -> int | None:

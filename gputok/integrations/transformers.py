@@ -85,10 +85,7 @@ class GputokTokenizer(PreTrainedTokenizerBase):
     def added_tokens_decoder(self) -> dict[int, Any]:
         flags = "single_word", "lstrip", "rstrip", "normalized", "special"
         tokens = sorted(self._tok._vocabulary.spec.added_tokens, key=lambda token: token.id)
-        return {
-            t.id: AddedToken(t.content, **{flag: getattr(t, flag) for flag in flags})
-            for t in tokens
-        }
+        return {t.id: AddedToken(t.content, **{flag: getattr(t, flag) for flag in flags}) for t in tokens}
 
     def get_added_vocab(self) -> dict[str, int]:
         return {token.content: index for index, token in self.added_tokens_decoder.items()}
@@ -122,13 +119,9 @@ class GputokTokenizer(PreTrainedTokenizerBase):
         ids = self(text, pair, add_special_tokens=add_special_tokens, **options)["input_ids"]
         return list(self.convert_ids_to_tokens(ids))
 
-    def _encode_plus(
-        self, text: Any, text_pair: Any = None, return_tensors: Any = None, **given: Any
-    ) -> Any:
+    def _encode_plus(self, text: Any, text_pair: Any = None, return_tensors: Any = None, **given: Any) -> Any:
         options, words = self._options(given), given.get("is_split_into_words")
-        is_batch = not isinstance(text, str) and not (
-            words and (not len(text) or isinstance(text[0], str))
-        )
+        is_batch = not isinstance(text, str) and not (words and (not len(text) or isinstance(text[0], str)))
         if not is_batch:
             text, text_pair = [text], [text_pair] if text_pair else None
         elif (
@@ -143,16 +136,12 @@ class GputokTokenizer(PreTrainedTokenizerBase):
         run = functools.partial(_columns, self._here(), list(text), text_pair, pad_id)
         columns = run(options, as_tensors)
         rows, wants_mask = len(columns["input_ids"]), given.get("return_attention_mask")
-        if wants_mask is False or (
-            wants_mask is None and "attention_mask" not in self.model_input_names
-        ):
+        if wants_mask is False or (wants_mask is None and "attention_mask" not in self.model_input_names):
             del columns["attention_mask"]
         if given.get("return_length"):
             columns["length"] = list(map(len, columns["input_ids"]))  # type: ignore[arg-type]
         if not is_batch and return_tensors is None and not given.get("return_overflowing_tokens"):
-            columns = {
-                name: values if name == "length" else values[0] for name, values in columns.items()
-            }
+            columns = {name: values if name == "length" else values[0] for name, values in columns.items()}
         lazy = LazyColumns(
             functools.partial(run, options | {f"return_{name}": True for name in _DETAILS}, False)
         )
@@ -163,8 +152,7 @@ class GputokTokenizer(PreTrainedTokenizerBase):
         if given.get("sanitize_control_tokens"):
             raise UnsupportedError("For sanitize_control_tokens, call apply_chat_template.")
         padding, truncation = (
-            getattr(given.get(f"{name}_strategy"), "value", None)
-            for name in ("padding", "truncation")
+            getattr(given.get(f"{name}_strategy"), "value", None) for name in ("padding", "truncation")
         )
         pads, types, splits = (
             padding in ("longest", "max_length"),
@@ -181,9 +169,7 @@ class GputokTokenizer(PreTrainedTokenizerBase):
             "max_length": given.get("max_length"),
             "stride": given.get("stride") or 0,
             "split_special_tokens": self.split_special_tokens if splits is None else splits,
-            "return_token_type_ids": "token_type_ids" in self.model_input_names
-            if types is None
-            else types,
+            "return_token_type_ids": "token_type_ids" in self.model_input_names if types is None else types,
         }
 
     def apply_chat_template(self, conversation: Any, *arguments: Any, **options: Any) -> Any:
@@ -199,14 +185,9 @@ class GputokTokenizer(PreTrainedTokenizerBase):
             for name, default in (("padding", False), ("return_tensors", None))
         }
         as_dict, longest = options.pop("return_dict", True), options.pop("max_length", None)
-        limit = (
-            {"max_length": longest, "truncation": True} if options.pop("truncation", False) else {}
-        )
+        limit = {"max_length": longest, "truncation": True} if options.pop("truncation", False) else {}
         batch = self.gputok_tokenizer.apply_chat_template(conversation, **options, **limit)
-        rows = [
-            ids[mask != 0].tolist()
-            for ids, mask in zip(batch["input_ids"], batch["attention_mask"])
-        ]
+        rows = [ids[mask != 0].tolist() for ids, mask in zip(batch["input_ids"], batch["attention_mask"])]
         is_flat = isinstance(conversation[0], dict) and shape["return_tensors"] is None
         padded = self.pad({"input_ids": rows[0] if is_flat else rows}, max_length=longest, **shape)
         return padded if as_dict else padded["input_ids"]
@@ -238,12 +219,7 @@ class GputokTokenizer(PreTrainedTokenizerBase):
 
 
 def _columns(
-    tok: Tokenizer,
-    texts: Any,
-    pairs: Any,
-    pad_id: int | None,
-    options: dict[str, Any],
-    as_tensors: bool,
+    tok: Tokenizer, texts: Any, pairs: Any, pad_id: int | None, options: dict[str, Any], as_tensors: bool
 ) -> Any:
     """A call's results as transformers gives them. Without `pad_id`, rows keep their own lengths."""
     wanted = {name for name, value in options.items() if name.startswith("return_") and value}
@@ -254,9 +230,7 @@ def _columns(
         and not any(s.type_id for s in tok._vocabulary.spec.templates.single)
     ):
         # Padding only to strip it again could take far more memory than the ids do.
-        rows = tok.encode_batch(
-            texts, **{k: v for k, v in options.items() if k in ENCODING_OPTIONS}
-        ).tolist()
+        rows = tok.encode_batch(texts, **{k: v for k, v in options.items() if k in ENCODING_OPTIONS}).tolist()
         types = {"token_type_ids": [[0] * len(row) for row in rows]} if wanted else {}
         return {"input_ids": rows, **types, "attention_mask": [[1] * len(row) for row in rows]}
     batch = tok(texts, pairs, **options).to("cpu")
@@ -266,9 +240,7 @@ def _columns(
         return dict(batch)
     columns: Columns = {name: tensor.tolist() for name, tensor in batch.items()}
     lengths = (
-        batch["attention_mask"].sum(1).tolist()
-        if pad_id is None
-        else [None] * len(columns["input_ids"])
+        batch["attention_mask"].sum(1).tolist() if pad_id is None else [None] * len(columns["input_ids"])
     )
     for name in columns.keys() - {"overflow_to_sample_mapping"}:
         columns[name] = [row[:length] for row, length in zip(columns[name], lengths)]
@@ -276,8 +248,6 @@ def _columns(
         columns["offset_mapping"] = [list(map(tuple, row)) for row in columns["offset_mapping"]]
     if "word_ids" in columns:
         for name in ("word_ids", "sequence_ids"):
-            columns[name] = [
-                [None if value < 0 else value for value in row] for row in columns[name]
-            ]
+            columns[name] = [[None if value < 0 else value for value in row] for row in columns[name]]
         columns["tokens"] = [list(map(tok.id_to_token, row)) for row in columns["input_ids"]]
     return columns

@@ -13,16 +13,7 @@ import torch
 from gputok.models.bpe import Bpe
 from gputok.models.merging import LANE_BITS, NO_MERGE, SHORT, gather_live, join_pair
 from gputok.models.work import Work
-from gputok.runtime.language import (
-    I32,
-    I64,
-    LOCAL_INTS,
-    choose,
-    device,
-    least_of_64,
-    low_bits,
-    outlined,
-)
+from gputok.runtime.language import I32, I64, LOCAL_INTS, choose, device, least_of_64, low_bits, outlined
 from gputok.runtime.schedule import Program
 from gputok.stages.stream import Stream
 from gputok.structures.key_index import MISSING
@@ -41,9 +32,7 @@ class OneByOne(NamedTuple):
         for miss in range(0, MISS * count, MISS):
             if misses[miss + COUNT] == 0:
                 start, stop = misses[miss + FROM], misses[miss + TO]
-                misses[miss + COUNT] = self.model.encode(
-                    stream, start, stop, work, misses[miss + BASE]
-                )
+                misses[miss + COUNT] = self.model.encode(stream, start, stop, work, misses[miss + BASE])
 
 
 class Lockstep(NamedTuple):
@@ -65,9 +54,7 @@ class Lockstep(NamedTuple):
             if self.alive[number]:
                 start, base = misses[miss + FROM], misses[miss + BASE]
                 tokens = gather_live(work, base, self.alive[number])
-                misses[miss + COUNT] = self.bpe.alphabet.settle(
-                    stream.text, start, work, base, tokens
-                )
+                misses[miss + COUNT] = self.bpe.alphabet.settle(stream.text, start, work, base, tokens)
 
     @device
     def begin(self, stream: Stream, misses: I64, count: int, work: Work) -> tuple[int, int]:
@@ -105,9 +92,7 @@ class Lockstep(NamedTuple):
     def answer(self, lookups: int) -> None:
         for at in range(0, lookups, 3):
             cell = self.wanted[at + 2]
-            rank, self.merged[cell] = self.bpe.merges.lookup_pair(
-                self.wanted[at], self.wanted[at + 1]
-            )
+            rank, self.merged[cell] = self.bpe.merges.lookup_pair(self.wanted[at], self.wanted[at + 1])
             self.keys[cell] = rank << LANE_BITS | cell & LOCAL_INTS - 1
 
     @device
@@ -130,9 +115,7 @@ class Lockstep(NamedTuple):
             self.active[k], has_previous, has_following = number, previous >= 0, following <= SHORT
             asked = self.ask(lookups, work.ids[base + max(previous, 0)], token, row + previous)
             lookups = choose(has_previous, asked, lookups)
-            asked = self.ask(
-                lookups, token, work.ids[base + choose(has_following, following, 0)], cell
-            )
+            asked = self.ask(lookups, token, work.ids[base + choose(has_following, following, 0)], cell)
             lookups = choose(has_following, asked, lookups)
         return going, lookups
 

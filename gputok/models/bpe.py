@@ -12,14 +12,7 @@ import numpy as np
 
 from gputok.errors import UnsupportedError
 from gputok.models.merging import Merges, build_merges, scramble
-from gputok.models.work import (
-    NO_UNKNOWN_TOKEN,
-    BuiltModel,
-    Unknowns,
-    Work,
-    build_unknowns,
-    encoded_keys,
-)
+from gputok.models.work import NO_UNKNOWN_TOKEN, BuiltModel, Unknowns, Work, build_unknowns, encoded_keys
 from gputok.runtime.language import BLOCK, I32, I64, U8, device, outlined
 from gputok.spec import BpeModel
 from gputok.stages import utf8
@@ -45,9 +38,7 @@ class ByteAlphabet(NamedTuple):
     def spell(self, text: U8, start: int, stop: int, work: Work, base: int) -> int:
         out = base
         for at in range(start, stop):
-            token = self.ids[
-                (_CONTINUING * (at > start) | _FINAL * (at + 1 == stop)) << 8 | text[at]
-            ]
+            token = self.ids[(_CONTINUING * (at > start) | _FINAL * (at + 1 == stop)) << 8 | text[at]]
             work.push(out, token, at + 1)
             out += token != MISSING
         return out - base
@@ -127,10 +118,7 @@ class PieceAlphabet(NamedTuple):
             if token < self.splittable and self.splits[3 * token + 2]:
                 middle = at + self.splits[3 * token + 2]
                 work.ranks[shift + at], work.links[shift + at] = self.splits[3 * token], middle
-                work.ranks[shift + middle], work.links[shift + middle] = (
-                    self.splits[3 * token + 1],
-                    end,
-                )
+                work.ranks[shift + middle], work.links[shift + middle] = (self.splits[3 * token + 1], end)
                 continue
             if token < self.hidden_from:
                 if unknown_from < at:
@@ -155,9 +143,7 @@ class Bpe(NamedTuple):
         return self.merged(stream.text, start, stop, work, base, 0, 0)
 
     @outlined
-    def merged(
-        self, text: U8, start: int, stop: int, work: Work, base: int, chance: int, seed: int
-    ) -> int:
+    def merged(self, text: U8, start: int, stop: int, work: Work, base: int, chance: int, seed: int) -> int:
         count = self.alphabet.spell(text, start, stop, work, base)
         count = self.merges.merge(work, base, count, chance, seed)
         return self.alphabet.settle(text, start, work, base, count)
@@ -195,9 +181,7 @@ def is_local(model: BpeModel) -> bool:
     """Whether tokenizers' BPE can join only characters that are neighbours in some token."""
     keeps_order = MISSING not in model.byte_ids if model.byte_ids else model.unk_token is not None
     stand_ins = {*(model.byte_ids or ()), model.vocab.get(model.unk_token or "")}
-    merges_stand_ins = any(
-        left in stand_ins or right in stand_ins for left, right, _, _ in model.merges
-    )
+    merges_stand_ins = any(left in stand_ins or right in stand_ins for left, right, _, _ in model.merges)
     return keeps_order and not (merges_stand_ins or model.ignore_merges or has_affixes(model))
 
 
@@ -207,10 +191,7 @@ def build_bpe(model: BpeModel, on_bytes: bool) -> BuiltModel:
         raise UnsupportedError("BPE with both byte_fallback and a subword prefix or suffix.")
     alphabet: Any
     if on_bytes:
-        alphabet, drops = (
-            ByteAlphabet(table(_symbols(model, BYTE_CHARS))),
-            not has_every_byte(model),
-        )
+        alphabet, drops = (ByteAlphabet(table(_symbols(model, BYTE_CHARS))), not has_every_byte(model))
         pieces = {data: index for t, index in model.vocab.items() if (data := unspell(t))}
     else:
         late = model.late_unk_id is not None

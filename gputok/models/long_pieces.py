@@ -36,9 +36,7 @@ class LongPieces(NamedTuple):
     def entry_for(self, text: U8, start: int, stop: int) -> int:
         mixed = 0
         for at in range(start, min(stop, start + MAX_LONG_BYTES), 8):
-            mixed = wrapping_mul(
-                mixed ^ shift_right(mixed, 32) ^ _word(text, at, stop), 0x5851F42D4C957F2D
-            )
+            mixed = wrapping_mul(mixed ^ shift_right(mixed, 32) ^ _word(text, at, stop), 0x5851F42D4C957F2D)
         return _ENTRY * shift_right(mixed, 64 - _BITS)
 
     @device
@@ -64,9 +62,7 @@ class LongPieces(NamedTuple):
         return count
 
     @device
-    def remember(
-        self, entry: int, text: U8, start: int, stop: int, ids: I32, base: int, count: int
-    ) -> None:
+    def remember(self, entry: int, text: U8, start: int, stop: int, ids: I32, base: int, count: int) -> None:
         if (stop - start + 7 >> 3) + (count + 1 >> 1) < _ENTRY:
             self.entries[entry] = stop - start << 32 | count
             for at in range(start, stop, 8):

@@ -10,16 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gputok.runtime.language import (
-    I32,
-    I64,
-    U8,
-    choose,
-    device,
-    load_word,
-    shift_right,
-    wrapping_mul,
-)
+from gputok.runtime.language import I32, I64, U8, choose, device, load_word, shift_right, wrapping_mul
 from gputok.structures.tensors import table, zeros
 
 MAX_BYTES, MAX_IDS = 15, 4

@@ -30,15 +30,11 @@ _NAN = float("nan")
 
 
 @Kernel
-def rescore(
-    item: int, model: Unigram, stream: Stream, misses: Misses, work: Work, slots: Slots
-) -> None:
+def rescore(item: int, model: Unigram, stream: Stream, misses: Misses, work: Work, slots: Slots) -> None:
     """A tile takes the texts that start in it."""
     start, stop = stream.bounds(item)
     for block in range(start, stop, BLOCK):
-        skipped = block_has(stream.marks, block, SKIP) & low_bits(
-            min(stop, stream.length() - 1) - block
-        )
+        skipped = block_has(stream.marks, block, SKIP) & low_bits(min(stop, stream.length() - 1) - block)
         while skipped:
             at, skipped = block + lowest_bit(skipped) + 1, without_lowest_bit(skipped)
             last, total = _last_doubt(stream, misses, at), 0.0

@@ -19,8 +19,8 @@ from gputok.runtime.language import (
     I64,
     U8,
     count_bits,
-    load_word,
     device,
+    load_word,
     low_bits,
     lowest_bit,
     outlined,
@@ -86,9 +86,7 @@ class Pending(NamedTuple):
         return at
 
     @device
-    def take_hits(
-        self, pieces: PieceTable, at: int, stop: int, ids: I32, out: int
-    ) -> tuple[int, int]:
+    def take_hits(self, pieces: PieceTable, at: int, stop: int, ids: I32, out: int) -> tuple[int, int]:
         while at < stop:
             count, first, second = pieces.probe(
                 self.probes[at + _LINE], self.probes[at + _LOW], self.probes[at + _HIGH]
@@ -107,9 +105,7 @@ class Deferred(NamedTuple):
     misses: I64  # [miss, MISS]
 
     @device
-    def put_off(
-        self, number: int, caches: Caches, text: U8, start: int, stop: int, gap: int
-    ) -> None:
+    def put_off(self, number: int, caches: Caches, text: U8, start: int, stop: int, gap: int) -> None:
         miss, entry = MISS * number, caches.long.entry_for(text, start, stop)
         self.misses[miss + FROM], self.misses[miss + TO] = start, stop
         self.misses[miss + GAP], self.misses[miss + ENTRY] = gap, entry
@@ -121,9 +117,7 @@ class Deferred(NamedTuple):
         for miss in range(0, MISS * count, MISS):
             start, stop = misses[miss + FROM], misses[miss + TO]
             misses[miss + BASE] = base
-            misses[miss + COUNT] = caches.long.recall(
-                misses[miss + ENTRY], text, start, stop, work.ids, base
-            )
+            misses[miss + COUNT] = caches.long.recall(misses[miss + ENTRY], text, start, stop, work.ids, base)
             misses[miss + ENTRY] = _KNOWN if misses[miss + COUNT] else misses[miss + ENTRY]
             base += stop - start
         model.encode_all(stream, misses, count, work)
@@ -140,9 +134,7 @@ class Deferred(NamedTuple):
                 low, high = piece_key(text, start, stop - start)
                 caches.short.learn(low, high, work.ids, base, tokens)
             else:
-                caches.long.remember(
-                    misses[miss + ENTRY], text, start, stop, work.ids, base, tokens
-                )
+                caches.long.remember(misses[miss + ENTRY], text, start, stop, work.ids, base, tokens)
 
     @outlined
     def close_gaps(self, count: int, work: Work, output: Output, end: int, rows: int) -> int:
@@ -218,25 +210,11 @@ def new_output(program: Program, capacity: int, rows: int) -> Output:
 
 
 def add_serial(
-    program: Program,
-    model: Any,
-    added: AddedTokens,
-    caches: Caches,
-    stream: Stream,
-    output: Output,
+    program: Program, model: Any, added: AddedTokens, caches: Caches, stream: Stream, output: Output
 ) -> None:
     pending = Pending(program.buffer(_ROOM, torch.int64), program.buffer(4 * _ROOM, torch.int64))
     work = new_work(program, stream.capacity + _SPARE)
     deferred = Deferred(program.buffer(MISS * MOST_MISSES, torch.int64))
     program.add(
-        encode_serial,
-        1,
-        batched(program, model),
-        added,
-        caches,
-        stream,
-        pending,
-        deferred,
-        work,
-        output,
+        encode_serial, 1, batched(program, model), added, caches, stream, pending, deferred, work, output
     )

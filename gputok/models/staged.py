@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gputok.models.piece_table import PieceTable, nth_id, piece_key
-from gputok.models.slots import EMPTY, ONE_ROW, Slots, new_slots
+from gputok.models.slots import EMPTY, ONE_ROW, SPAN_END, SPAN_START, SPAN_WORDS, Slots, new_slots
 from gputok.models.windows import Windows, mend_seams, next_edge
 from gputok.models.work import Work, new_work
 from gputok.runtime.kernel import Kernel
@@ -74,22 +74,32 @@ def _place_event(added: AddedTokens, stream: Stream, slots: Slots, at: int) -> i
     slots.ids[at] = added.ids[added.token_at(stream, at)[0]]
     if stream.aligned:
         start, end = added.span(stream, at)
-        leading = added.count_blanks(stream.text, start, end, 1)
-        slots.describe(
-            at, start, end, leading, added.count_blanks(stream.text, end - 1, start - 1, -1)
-        )
+        _describe_text(added, stream, slots, at, start, end)
     return 1
+
+
+@device
+def _describe_text(added: AddedTokens, stream: Stream, slots: Slots, at: int, start: int, end: int) -> None:
+    """For a token whose string is the text that it matched."""
+    leading = added.count_blanks(stream.text, start, end, 1)
+    slots.describe(at, start, end, leading, added.count_blanks(stream.text, end - 1, start - 1, -1))
+
+
+@Kernel
+def describe_unknowns(item: int, added: AddedTokens, stream: Stream, slots: Slots, unk_id: int) -> None:
+    """Unigram's unknown token is one such."""
+    start, stop = stream.bounds(item)
+    for at in range(start, stop):
+        if slots.ids[at] == unk_id:
+            span = SPAN_WORDS * at
+            _describe_text(
+                added, stream, slots, at, slots.spans[span + SPAN_START], slots.spans[span + SPAN_END]
+            )
 
 
 @Kernel
 def encode_misses(
-    item: int,
-    model: Any,
-    stream: Stream,
-    misses: Misses,
-    windows: Windows,
-    work: Work,
-    slots: Slots,
+    item: int, model: Any, stream: Stream, misses: Misses, windows: Windows, work: Work, slots: Slots
 ) -> None:
     """The threads share out the misses, and after them the seams."""
     if not stream.length():

@@ -110,12 +110,7 @@ def _offer(work: Work, cell: int, start: int, token: int, total: float) -> None:
         if not total > work.scores[cell]:
             work.ends[cell] = min(work.ends[cell], lead)
             return
-    work.scores[cell], work.ranks[cell], work.links[cell], work.ends[cell] = (
-        total,
-        token,
-        start,
-        lead,
-    )
+    work.scores[cell], work.ranks[cell], work.links[cell], work.ends[cell] = (total, token, start, lead)
 
 
 @device
@@ -131,9 +126,7 @@ def _reverse_path(work: Work, shift: int, start: int, stop: int) -> tuple[int, i
 
 def greatest_magnitude(model: UnigramModel) -> float:
     return max(
-        abs(model.min_score - UNKNOWN_PENALTY),
-        *(abs(model.scores[i]) for i in model.vocab.values()),
-        0,
+        abs(model.min_score - UNKNOWN_PENALTY), *(abs(model.scores[i]) for i in model.vocab.values()), 0
     )
 
 
@@ -144,9 +137,7 @@ def build_unigram(model: UnigramModel) -> BuiltModel:
         unknown = float(np.float32(unknown))
     tables = Unigram(
         trie=build_trie(pieces),
-        openers=build_char_table(
-            membership(CharSet.of({token[0] for token in model.vocab if token}))
-        ),
+        openers=build_char_table(membership(CharSet.of({token[0] for token in model.vocab if token}))),
         scores=table([*model.scores, unknown, greatest_magnitude(model)], np.float64),
         unknowns=build_unknowns(model.unk_id, model.byte_ids),
         unknown_score=len(model.scores),

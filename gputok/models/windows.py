@@ -43,9 +43,7 @@ class Windows(NamedTuple):
         return next_edge(stream, at - self.margin + 1, at + self.margin + 1) > at + self.margin
 
     @device
-    def encode_from(
-        self, model: Any, stream: Stream, start: int, seam: int, work: Work, slots: Slots
-    ) -> int:
+    def encode_from(self, model: Any, stream: Stream, start: int, seam: int, work: Work, slots: Slots) -> int:
         """Encodes a piece from its `start`, or from a `seam`, to its end or to the next seam."""
         margin, base, first = self.margin, start, start
         following = (start + 3 * margin - 1) // (2 * margin) + (seam > 0) if margin else 0
@@ -115,9 +113,7 @@ def _run_start(stream: Stream, at: int, size: int) -> int:
 
 
 @Kernel
-def mend_seams(
-    item: int, model: Any, stream: Stream, windows: Windows, work: Work, slots: Slots
-) -> None:
+def mend_seams(item: int, model: Any, stream: Stream, windows: Windows, work: Work, slots: Slots) -> None:
     """The first seam of a piece at which the windows disagree encodes all of it."""
     if not windows.is_seam(stream, item) or windows.agrees(item):
         return

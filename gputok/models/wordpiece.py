@@ -35,9 +35,7 @@ class WordPiece(NamedTuple):
 
 def build_wordpiece(model: WordPieceModel) -> BuiltModel:
     pieces, prefix = encoded_keys(model.vocab), model.continuing_subword_prefix.encode()
-    continuing = {
-        key[len(prefix) :]: index for key, index in pieces.items() if key.startswith(prefix)
-    }
+    continuing = {key[len(prefix) :]: index for key, index in pieces.items() if key.startswith(prefix)}
     unk_id = model.vocab.get(model.unk_token, NO_UNKNOWN_TOKEN)
     tables = WordPiece(build_trie(pieces, continuing), unk_id, model.max_input_chars_per_word)
     return BuiltModel(tables, pieces, can_fail=unk_id == NO_UNKNOWN_TOKEN)

@@ -67,9 +67,7 @@ class Unknowns(NamedTuple):
 
 
 def build_unknowns(unk_id: int | None, byte_ids: Sequence[int] | None) -> Unknowns:
-    return Unknowns(
-        table(byte_ids or [MISSING] * 256), NO_UNKNOWN_TOKEN if unk_id is None else unk_id
-    )
+    return Unknowns(table(byte_ids or [MISSING] * 256), NO_UNKNOWN_TOKEN if unk_id is None else unk_id)
 
 
 class BuiltModel(NamedTuple):

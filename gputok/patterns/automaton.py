@@ -48,9 +48,7 @@ class Automata(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def compile_pattern(
-    pattern: Pattern, behavior: Behavior | Literal["find"], invert: bool = False
-) -> Automata:
+def compile_pattern(pattern: Pattern, behavior: Behavior | Literal["find"], invert: bool = False) -> Automata:
     tree = parse(pattern)
     if can_be_empty(tree) and (behavior == "find" or pattern.dialect == "tiktoken"):
         refuse(pattern, "it can match the empty string")
@@ -103,9 +101,7 @@ class _Compiler:
         order = np.stack([2 * order, 2 * order + 1], axis=1).ravel()
         columns = class_of + np.int16(FIRST_CLASS)
         columns[:128] = range(128)
-        return Automata(
-            columns, Machine(backward.next[:, order], backward.output[:, order]), forward
-        )
+        return Automata(columns, Machine(backward.next[:, order], backward.output[:, order]), forward)
 
     def _accepting(self, sets: int) -> int:
         return sum(1 << index for index, node in self.char_nodes if sets >> node.chars & 1)
@@ -171,9 +167,7 @@ def _partition(nfa: Nfa) -> tuple[np.ndarray, list[int]]:
     return np.repeat(np.array(spans, np.int16), np.diff([*edges, CODE_POINTS])), list(classes)
 
 
-def _explore(
-    start: Hashable, symbols: Sequence[Any], read: Callable[[Any, Any], Any], cost: int
-) -> Machine:
+def _explore(start: Hashable, symbols: Sequence[Any], read: Callable[[Any, Any], Any], cost: int) -> Machine:
     """Tabulates `read(state, symbol) -> (state, output)` over the states that can be reached."""
     most = min(MAX_AUTOMATON_STATES, MAX_AUTOMATON_WORK // (len(symbols) + cost))
     states, numbers, cells = [start], {start: 0}, []

@@ -17,21 +17,12 @@ from pathlib import Path
 
 from gputok.runtime import host
 
-_COMPILER_FILES = (
-    "calls.py",
-    "compiler.py",
-    "host.py",
-    "language.py",
-    "lowering.py",
-    "signature.py",
-)
+_COMPILER_FILES = ("calls.py", "compiler.py", "host.py", "language.py", "lowering.py", "signature.py")
 
 
 def folder() -> Path:
     chosen = os.environ.get("GPUTOK_CACHE")
-    return Path(
-        chosen or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gputok")
-    ).expanduser()
+    return Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gputok")).expanduser()
 
 
 def fetch(name: str, identity: str, build: Callable[[], bytes]) -> bytes:

@@ -15,12 +15,7 @@ from numba.core import compiler
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.target_extension import target_override
-from numba.core.typing.templates import (
-    AbstractTemplate,
-    AttributeTemplate,
-    infer_getattr,
-    infer_global,
-)
+from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_getattr, infer_global
 from numba.extending import lower_builtin
 
 from gputok.runtime.language import DEVICE_FUNCTIONS
@@ -49,9 +44,7 @@ def linked(entry: Any) -> str:
             if not value.is_declaration and value.linkage == llvm.Linkage.external:
                 value.linkage = "weak_odr"  # Numba's own helpers come with copies of theirs.
         module.link_in(part)
-        needed += [
-            other for other in dict.fromkeys(library._linking_libraries) if other not in needed
-        ]
+        needed += [other for other in dict.fromkeys(library._linking_libraries) if other not in needed]
     return str(module)
 
 
@@ -70,11 +63,7 @@ def _register(function: Callable[..., Any]) -> type:
         def generic(self, kinds: Any, keywords: Any) -> Any:
             kinds = (self.this, *kinds) if is_method else kinds
             signature = lowered(function, tuple(map(types.unliteral, kinds))).signature
-            return (
-                signature.replace(args=signature.args[1:], recvr=self.this)
-                if is_method
-                else signature
-            )
+            return signature.replace(args=signature.args[1:], recvr=self.this) if is_method else signature
 
     @lower_builtin(function, types.VarArg(types.Any))
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

@@ -98,8 +98,7 @@ def ptx(function: Callable[..., None], signature: Signature) -> bytes:
         parameters=", ".join(f"{kind} %p{k}" for k, kind in enumerate(kinds)),
         words=HEADER + len(kinds),
         stores="\n".join(
-            f"%at{k} = getelementptr i64, ptr %block, i64 {HEADER + k}\n"
-            f"store {kind} %p{k}, ptr %at{k}"
+            f"%at{k} = getelementptr i64, ptr %block, i64 {HEADER + k}\nstore {kind} %p{k}, ptr %at{k}"
             for k, kind in enumerate(kinds)
         ),
     )
@@ -135,9 +134,7 @@ def _link(entry: str, body: str, name: str, machine: Any) -> Any:
     module.verify()
     undefined = [f.name for f in module.functions if f.is_declaration and "numba" in f.name]
     if undefined:
-        raise DeviceError(
-            f"The kernel {name} calls {undefined}. Is this version of Numba supported?"
-        )
+        raise DeviceError(f"The kernel {name} calls {undefined}. Is this version of Numba supported?")
     return module
 
 
@@ -163,9 +160,7 @@ def _body(function: Callable[..., None], signature: Signature, checked: bool) ->
         function(item, *unpack(block))
         meter[LONGEST] = max(meter[LONGEST], meter[ACCESSES])
 
-    entry = calls.lowered(
-        metered_body if checked else body, (types.CPointer(types.int64), types.int64)
-    )
+    entry = calls.lowered(metered_body if checked else body, (types.CPointer(types.int64), types.int64))
     return re.sub(f'@"?{re.escape(entry.fndesc.mangled_name)}"?\\(', "@body(", calls.linked(entry))
 
 

@@ -68,9 +68,7 @@ class CudaLaunch:
         self.blocks = -(-items // THREADS_PER_BLOCK)
         self.values = (c_int64 * (1 + len(words)))(items, *words)
         first = ctypes.addressof(self.values)
-        self.parameters = (c_void_p * len(self.values))(
-            *range(first, first + 8 * len(self.values), 8)
-        )
+        self.parameters = (c_void_p * len(self.values))(*range(first, first + 8 * len(self.values), 8))
 
     def __call__(self) -> None:
         if not self.blocks:

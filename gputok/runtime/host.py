@@ -24,9 +24,7 @@ def target_machine() -> Any:
     llvm.initialize_native_asmprinter()
     name, features = processor()
     target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(
-        cpu=name, features=features, opt=3, codemodel="jitdefault", jit=True
-    )
+    return target.create_target_machine(cpu=name, features=features, opt=3, codemodel="jitdefault", jit=True)
 
 
 def load(code: bytes, name: str) -> HostFunction:

@@ -35,14 +35,12 @@ class Kernel:
 
     def on_host(self, signature: Signature, checked: bool = False) -> host.HostFunction:
         return self._builds.get((signature, checked)) or self._build(
-            (signature, checked),
-            lambda: host.load(self._code("object_code", signature, checked), self.name),
+            (signature, checked), lambda: host.load(self._code("object_code", signature, checked), self.name)
         )
 
     def on_cuda(self, signature: Signature, index: int) -> cuda.CudaFunction:
         return self._builds.get((signature, ("cuda", index))) or self._build(
-            (signature, ("cuda", index)),
-            lambda: cuda.CudaFunction(self.ptx(signature), self.name, index),
+            (signature, ("cuda", index)), lambda: cuda.CudaFunction(self.ptx(signature), self.name, index)
         )
 
     def ptx(self, signature: Signature) -> bytes:

@@ -14,28 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gputok.runtime.kernel import Kernel
-from gputok.runtime.language import (
-    BLOCK,
-    I32,
-    I64,
-    U8,
-    block_between,
-    device,
-    lowest_bit,
-)
+from gputok.runtime.language import BLOCK, I32, I64, U8, block_between, device, lowest_bit
 from gputok.runtime.schedule import Program
 from gputok.spec import AddedToken
 from gputok.stages import utf8
-from gputok.stages.stream import (
-    ADDED,
-    EVENT,
-    NOTE_A,
-    NOTE_B,
-    SKIP,
-    START,
-    TRUSTED,
-    Stream,
-)
+from gputok.stages.stream import ADDED, EVENT, NOTE_A, NOTE_B, SKIP, START, TRUSTED, Stream
 from gputok.structures.char_table import CharTable, build_char_table, membership
 from gputok.structures.key_index import MISSING
 from gputok.structures.tensors import table
@@ -81,8 +64,12 @@ class AddedTokens(NamedTuple):
     def span(self, stream: Stream, at: int) -> tuple[int, int]:
         """All that the token at `at` took, stripped spaces included."""
         token, end = self.token_at(stream, at)
-        if self.flags[token] & _RSTRIP:
-            end = self.skip_spaces(stream, end, stream.marks[at] & LATE or ADDED)
+        own, overlaps = stream.marks[at] & (ADDED | LATE), False
+        while self.flags[token] & _RSTRIP and self.kind_at(stream, end, own & LATE or ADDED) == _SPACE:
+            # Spaces that it did not claim are a normaliser's, unless a later token cut it short.
+            if stream.marks[end] & (ADDED | LATE) != own and not overlaps:
+                break
+            end, overlaps = end + 1, overlaps or stream.marks[end] & EVENT != 0
         while not stream.marks[at] & START:
             at -= 1
         return at, end
@@ -223,19 +210,14 @@ def build_added(
     """The tokens and their two passes, from the text that each token matches."""
     every = [token for _, token in (*early, *late)]
     flags = [
-        _SPECIAL * t.special
-        | _SINGLE_WORD * t.single_word
-        | _LSTRIP * t.lstrip
-        | _RSTRIP * t.rstrip
+        _SPECIAL * t.special | _SINGLE_WORD * t.single_word | _LSTRIP * t.lstrip | _RSTRIP * t.rstrip
         for t in every
     ]
     roots = [
         {text.encode(): first + k for k, (text, _) in enumerate(group) if text}
         for first, group in ((0, early), (len(early), late))
     ]
-    kinds = _SPACE * membership(char_class("White_Space")) + _WORD * membership(
-        char_class("rust word")
-    )
+    kinds = _SPACE * membership(char_class("White_Space")) + _WORD * membership(char_class("rust word"))
     tokens = AddedTokens(
         build_trie(*roots), table([t.id for t in every]), table(flags), build_char_table(kinds)
     )

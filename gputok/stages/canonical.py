@@ -56,11 +56,7 @@ class Reorder(NamedTuple):
         if self.restarts(source, at):
             out = job.put_char(out, at, source.marks[at], at)
             at, out = job.copy_ascii(_after(source, at), stop, out)
-            return (
-                job.copy_calm(self.properties, at, stop, out)
-                if source.text[at + 8] >= 0x80
-                else (at, out)
-            )
+            return job.copy_calm(self.properties, at, stop, out) if source.text[at + 8] >= 0x80 else (at, out)
         origin, cursor, end, wanted = at, at, at, 0
         while wanted <= _CLASS:
             end, following = at, _CLASS + 1
@@ -71,9 +67,7 @@ class Reorder(NamedTuple):
                     if not inserted:
                         origin = _next_original(source, cursor)
                         cursor = _after(source, origin)
-                    out = job.put_char(
-                        out, end, source.marks[origin] & ALIGNMENT | inserted, origin
-                    )
+                    out = job.put_char(out, end, source.marks[origin] & ALIGNMENT | inserted, origin)
                 elif kind > wanted:
                     following = min(following, kind)
                 end = _after(source, end)
@@ -108,9 +102,7 @@ class Compose(NamedTuple):
         return end, out
 
     @device
-    def absorb(
-        self, job: Job, at: int, out: int, origin: int, cursor: int
-    ) -> tuple[int, int, int, int]:
+    def absorb(self, job: Job, at: int, out: int, origin: int, cursor: int) -> tuple[int, int, int, int]:
         """Composes the character at `at` with all that it can. Unless `out` is -1, writes the rest.
 
         Returns the result, how many of its parts were not INSERTED, the end, and `out`.
@@ -154,6 +146,4 @@ def build_reorder() -> Reorder:
 def build_compose() -> Compose:
     pairs = tables.compositions()
     keys = [ord(first) << 21 | ord(second) for first, second in pairs]
-    return Compose(
-        _property_table(), build_key_index(keys), table([ord(char) for char in pairs.values()])
-    )
+    return Compose(_property_table(), build_key_index(keys), table([ord(char) for char in pairs.values()]))

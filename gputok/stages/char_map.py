@@ -54,9 +54,7 @@ class CharMap(NamedTuple):
         if size == 0 or (self.first_only and not source.marks[at] & ORIGIN):
             return False
         first = load_word(self.texts, self.offsets[entry]) if entry else load_word(source.text, at)
-        return (
-            not self.unless_present or (first ^ load_word(self.texts, 0)) & low_bits(8 * size) != 0
-        )
+        return not self.unless_present or (first ^ load_word(self.texts, 0)) & low_bits(8 * size) != 0
 
 
 def build_char_map(mapping: Mapping[int, str], prefix: Prepend | None) -> CharMap:
@@ -84,7 +82,5 @@ def compose_maps(first: Mapping[int, str], second: Mapping[int, str]) -> dict[in
 
 def map_growth(mapping: Mapping[int, str]) -> float:
     """The most that one byte can become."""
-    ratios = (
-        len(text.encode()) / len(chr(code).encode()) for code, text in mapping.items() if text
-    )
+    ratios = (len(text.encode()) / len(chr(code).encode()) for code, text in mapping.items() if text)
     return max(max(ratios, default=1), 1)

@@ -128,10 +128,7 @@ class ByLongestKey(NamedTuple):
         start, reach = at, max(self.darts.longest, self.longest_protected)
         while at - start < reach and not source.marks[start - 1] & SKIP:
             start -= 1
-            if (
-                not utf8.is_continuation(source.text[start])
-                and self.next_key(source, start)[1] > at
-            ):
+            if not utf8.is_continuation(source.text[start]) and self.next_key(source, start)[1] > at:
                 return False
         return not self.space_after
 

@@ -70,10 +70,7 @@ def read_darts(data: bytes) -> Survey:
     size = int.from_bytes(data[:4], "little")
     if not data:
         return Survey(
-            Darts(table([0], np.int64), 0, byte_table(b""), 0),
-            1,
-            frozenset(range(128)),
-            frozenset(),
+            Darts(table([0], np.int64), 0, byte_table(b""), 0), 1, frozenset(range(128)), frozenset()
         )
     if size < 4 or size % 4 or 4 + size > len(data):
         raise FormatError("The charsmap is corrupt: its trie does not fit in it.")
@@ -89,9 +86,7 @@ def read_darts(data: bytes) -> Survey:
     levels = [nodes[parents == bases[0]]]
     while len(levels[-1]):
         if len(levels) > _MAX_KEY_BYTES:
-            raise FormatError(
-                f"The charsmap is corrupt: a key is over {_MAX_KEY_BYTES} bytes long."
-            )
+            raise FormatError(f"The charsmap is corrupt: a key is over {_MAX_KEY_BYTES} bytes long.")
         levels.append(nodes[np.isin(parents, bases[levels[-1]])])
 
     growth, ends = 1.0, np.flatnonzero(texts == 0)

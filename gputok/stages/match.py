@@ -11,14 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 
-from gputok.patterns.automaton import (
-    BEGINS,
-    CONTINUATION,
-    INSIDE,
-    SKIPPED,
-    Machine,
-    compile_pattern,
-)
+from gputok.patterns.automaton import BEGINS, CONTINUATION, INSIDE, SKIPPED, Machine, compile_pattern
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import (
     BLOCK,
@@ -145,9 +138,7 @@ class Matcher(NamedTuple):
                 at = block + lowest_bit(leads)
                 leads = without_lowest_bit(leads)
                 if not stream.marks[at] & SKIP:
-                    codes[at] += 2 * (
-                        self.columns.get(utf8.decode(stream.text, at)[0]) - CONTINUATION
-                    )
+                    codes[at] += 2 * (self.columns.get(utf8.decode(stream.text, at)[0]) - CONTINUATION)
 
     def add_to(self, program: Program, stream: Stream) -> None:
         codes = program.shared("codes", stream.capacity + SLACK, torch.int16)
@@ -212,9 +203,7 @@ def match_forward(item: int, matcher: Matcher, stream: Stream, codes: I16, relay
         _apply(stream, codes, start, stop)
 
 
-def build_matcher(
-    pattern: Pattern, behavior: Behavior | Literal["find"], invert: bool = False
-) -> Matcher:
+def build_matcher(pattern: Pattern, behavior: Behavior | Literal["find"], invert: bool = False) -> Matcher:
     columns, backward, forward = compile_pattern(pattern, behavior, invert)
     if behavior == "find":
         forward = Machine(forward.next, forward.output << _FIND_SHIFT)

@@ -19,15 +19,7 @@ from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import I64, U8, device, load_word, store_word
 from gputok.runtime.schedule import Program
 from gputok.stages import utf8
-from gputok.stages.stream import (
-    ALIGNMENT,
-    NOTE_A,
-    OVERFLOW,
-    SKIP,
-    START,
-    STATUS,
-    Stream,
-)
+from gputok.stages.stream import ALIGNMENT, NOTE_A, OVERFLOW, SKIP, START, STATUS, Stream
 from gputok.structures.char_table import CharTable
 from gputok.structures.tensors import table
 

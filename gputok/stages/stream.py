@@ -92,9 +92,7 @@ def new_stream(program: Program, capacity: int, state: torch.Tensor, aligned: bo
     )
 
 
-def stream_of(
-    program: Program, rows: Sequence[bytes], capacity: int = 0, aligned: bool = False
-) -> Stream:
+def stream_of(program: Program, rows: Sequence[bytes], capacity: int = 0, aligned: bool = False) -> Stream:
     """A CPU stream of bytes that are already known to be good."""
     marker = bytes([ROW_BYTE])
     text = np.frombuffer(marker.join([b"", *rows, b""]), np.uint8)

@@ -62,9 +62,7 @@ def valid_size(data: U8, at: int, stop: int) -> int:
     low = 0xA0 if lead == 0xE0 else 0x90 if lead == 0xF0 else 0x80
     high = 0x9F if lead == 0xED else 0x8F if lead == 0xF4 else 0xBF
     well_formed = (data[at + 1] >= low) & (data[at + 1] <= high)
-    well_formed &= is_continuation(data[at + size - 1]) & is_continuation(
-        data[at + (size + 1 >> 1)]
-    )
+    well_formed &= is_continuation(data[at + size - 1]) & is_continuation(data[at + (size + 1 >> 1)])
     return size * well_formed
 
 

@@ -3,8 +3,8 @@
 The references follow several versions of Unicode at once (16 for regex classes, 9 for
 normalisation, 17 for case, about 8 for BERT's classes), so each table is probed from
 tokenizers 0.23 itself. The host's Unicode data only proposes candidates, except for grapheme
-classes, which tokenizers does not expose: they come from the `regex` package, and the tests
-sweep them against the reference.
+classes, which tokenizers does not expose: they come from regex 2026.5.9 (Unicode 17), and the
+tests sweep them against the reference.
 """
 
 import json
@@ -18,9 +18,7 @@ import regex
 from tokenizers import NormalizedString, Regex, normalizers, pre_tokenizers
 
 CHARS = "".join(chr(code) for code in range(0x110000) if not 0xD800 <= code < 0xE000)
-CATEGORIES = (
-    "Lu Ll Lt Lm Lo Mn Mc Me Nd Nl No Pc Pd Ps Pe Pi Pf Po Sm Sc Sk So Zs Zl Zp Cc Cf Co Cn"
-)
+CATEGORIES = "Lu Ll Lt Lm Lo Mn Mc Me Nd Nl No Pc Pd Ps Pe Pi Pf Po Sm Sc Sk So Zs Zl Zp Cc Cf Co Cn"
 PROPERTIES = """
     Alphabetic Uppercase Lowercase White_Space Ideographic Emoji Emoji_Presentation
     Extended_Pictographic Common Inherited Arabic Armenian Bengali Bopomofo Cherokee Cyrillic
@@ -30,7 +28,7 @@ PROPERTIES = """
 """
 GRAPHEME_CLASSES = """
     GCB=Control GCB=Extend GCB=SpacingMark GCB=Prepend GCB=Regional_Indicator GCB=L GCB=V GCB=T
-    GCB=LV GCB=LVT InCB=Consonant InCB=Extend InCB=Linker Extended_Pictographic
+    GCB=LV GCB=LVT InCB=Consonant InCB=Extend InCB=Linker
 """
 
 
@@ -77,10 +75,7 @@ def bert(**step: bool) -> Any:
 
 def classes() -> dict[str, list[int]]:
     found = {name: matched_by(rf"\p{{{name}}}") for name in (CATEGORIES + PROPERTIES).split()}
-    found |= {
-        name: edges(regex.findall(rf"\p{{{name}}}", CHARS))
-        for name in GRAPHEME_CLASSES.split()[:-1]
-    }
+    found |= {name: edges(regex.findall(rf"\p{{{name}}}", CHARS)) for name in GRAPHEME_CLASSES.split()}
     found["GCB=Pictographic"] = edges(regex.findall(r"\p{Extended_Pictographic}", CHARS))
     whitespace, decompose = pre_tokenizers.Whitespace(), normalizers.NFD().normalize_str
     strip_accents = bert(strip_accents=True).normalize_str
@@ -93,9 +88,7 @@ def classes() -> dict[str, list[int]]:
         "combining mark": removed_by(normalizers.StripAccents()),
         "bert control": chars_where(lambda char: not bert(clean_text=True).normalize_str(char)),
         "bert chinese": edges(mapping(bert(handle_chinese_chars=True).normalize_str)),
-        "bert accent": chars_where(
-            lambda char: decompose(char) == char and not strip_accents(char)
-        ),
+        "bert accent": chars_where(lambda char: decompose(char) == char and not strip_accents(char)),
     }
 
 

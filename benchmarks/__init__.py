@@ -1,0 +1,1 @@
+"""Measures gputok beside its peers: `python -m benchmarks --help`."""

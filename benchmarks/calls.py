@@ -1,0 +1,139 @@
+"""Single calls: short strings, truncation, decoding, loading, starting up and long runs."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import tokenizers
+import torch
+
+from benchmarks.data import corpus, long_runs, tokenizer_bytes
+from benchmarks.report import Table
+from gputok import Tokenizer
+
+
+def seconds(work) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def medians(*works, rounds: int = 5) -> list[float]:
+    """They take turns."""
+    times = [[seconds(work) for work in works] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*times)]
+
+
+def load(data: Path, name: str, device: str = "cpu") -> Tokenizer:
+    return Tokenizer.from_bytes(tokenizer_bytes(data, name), device)
+
+
+def single_calls(data: Path) -> Table:
+    rows = [row for name in ("gpt2", "bert", "t5") for row in _single_calls(data, name)]
+    return Table("Single calls", rows)
+
+
+def _single_calls(data: Path, name: str):
+    from transformers import PreTrainedTokenizerFast
+
+    tok, reference = (load(data, name), tokenizers.Tokenizer.from_str(tokenizer_bytes(data, name).decode()))
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=reference)
+
+    def row(task, ours, theirs, against):
+        return {
+            "tokenizer": name,
+            "task": task,
+            "gputok": ours,
+            "other": theirs,
+            "against": against,
+            "ratio": theirs / ours,
+        }
+
+    messages = corpus(data, "chat")[1]
+    ours, theirs = iter(messages), iter(messages)
+    times = medians(lambda: tok(next(ours)), lambda: wrapped(next(theirs), return_tensors="pt"), rounds=3000)
+    yield row("one short string to tensors, µs", *(1e6 * t for t in times), "transformers")
+
+    warm, texts = corpus(data, "english")
+    tok.encode_batch(warm)
+    whole = "\n".join(texts)
+    cut, full = (iter([whole[at : at + 10**6] for at in range(0, 9 * 10**6, 10**6)]) for _ in range(2))
+    times = medians(lambda: tok(next(cut), max_length=128), lambda: tok(next(full)), rounds=9)
+    yield row("1 MB cut to 128 tokens, ms", *(1e3 * t for t in times), "gputok, not cut")
+
+    for text, sample in (("english", warm), ("chat", messages)):
+        ragged = tok.encode_batch(sample)
+        lists = ragged.tolist()
+        assert tok.batch_decode(ragged) == reference.decode_batch(lists, skip_special_tokens=False)
+        from_tensors, from_lists, other = medians(
+            lambda ragged=ragged: tok.batch_decode(ragged),
+            lambda lists=lists: tok.batch_decode(lists),
+            lambda lists=lists: reference.decode_batch(lists, skip_special_tokens=False),
+        )
+        yield row(f"decode {text} from tensors, ms", 1e3 * from_tensors, 1e3 * other, "tokenizers 0.23")
+        yield row(f"decode {text} from lists, ms", 1e3 * from_lists, 1e3 * other, "tokenizers 0.23")
+
+
+_FIRST_CALL = """
+import sys, time, torch
+start = time.perf_counter()
+import gputok
+gputok.Tokenizer.from_pretrained(sys.argv[1], "cpu")(["Hello, world"])
+print(time.perf_counter() - start)
+"""
+
+
+def starting(data: Path) -> Table:
+    def first_call(name: str, cache: str) -> float:
+        command = [sys.executable, "-c", _FIRST_CALL, data / "tokenizers" / name]
+        return float(
+            subprocess.run(
+                command, env=os.environ | {"GPUTOK_CACHE": cache}, capture_output=True, check=True
+            ).stdout
+        )
+
+    rows = []
+    for name in ("gpt2", "bert-base-uncased", "t5-small", "ModernBERT-base"):
+        with tempfile.TemporaryDirectory() as cache:
+            rows.append(
+                {"what": f"{name}: first result on a new machine", "seconds": first_call(name, cache)}
+            )
+            warm = statistics.median(first_call(name, cache) for _ in range(3))
+            rows.append({"what": f"{name}: first result in a new process", "seconds": warm})
+    folder = data / "tokenizers/o200k_base"
+    settings, superbpe = (
+        json.loads((folder / "encoding.json").read_bytes()),
+        "superbpe-200k/tokenizer.json.gz",
+    )
+    times = medians(
+        lambda: Tokenizer.from_tiktoken(
+            folder / "o200k_base.tiktoken", settings["pat_str"], settings["special_tokens"], "cpu"
+        ),
+        lambda: load(data, superbpe),
+        rounds=3,
+    )
+    rows += [
+        {"what": f"load {name}, 200,000 tokens", "seconds": t}
+        for name, t in zip(("o200k_base", "superbpe-200k"), times)
+    ]
+    return Table("Starting up, counted from after `import torch`", rows)
+
+
+def scaling(data: Path, names) -> Table:
+    rows, small, large = [], long_runs(10**6), long_runs(10**7)
+    for name in names:
+        tok, row = load(data, name), {"tokenizer": name}
+        tok.encode("warm up")
+        for kind in small:
+            one, ten = (
+                seconds(lambda tok=tok, text=texts[kind]: tok.encode_batch(text, dtype=torch.int32))
+                for texts in (small, large)
+            )
+            row[kind] = f"{1e3 * one:.0f} / {1e3 * ten:.0f}"
+        rows.append(row)
+    return Table("One text with no word boundary: milliseconds for 1 MB / for 10 MB", rows)

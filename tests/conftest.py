@@ -1,0 +1,29 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+os.environ["GPUTOK_REQUIRE_CUDA"] = "1"  # Falling back to the CPU is a failure here.
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+@pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=[needs_cuda, pytest.mark.cuda])])
+def schedule(request):
+    """The CPU schedule, the CUDA schedule on the CPU with every access checked, and a real GPU."""
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not (folder := os.environ.get("GPUTOK_TEST_DATA")):
+        pytest.skip("GPUTOK_TEST_DATA does not name the folder of real tokenizers and corpora")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def hub():
+    if not os.environ.get("GPUTOK_TEST_HUB"):
+        pytest.skip("GPUTOK_TEST_HUB is not set, and this test downloads from the Hugging Face Hub")

@@ -1,0 +1,76 @@
+"""Puts a tokenizer on a schedule, and compares it with a reference."""
+
+import pytest
+
+from gputok import Tokenizer
+from gputok.collate.encoder import Encoder
+from gputok.engine.engine import Engine
+from gputok.runtime.schedule import CPU, CheckedSchedule, Schedule
+
+
+def on(schedule, tok, tile=64, chunk=None):
+    """A twin on "cpu", "emulated", "checked" (the CPU schedule, checked) or "cuda"."""
+    twin = tok.to("cuda" if schedule == "cuda" else "cpu")
+    if schedule != "cuda":
+        chosen = Schedule() if schedule == "cpu" else CheckedSchedule(tile=tile * (schedule == "emulated"))
+        engine = tok._encoder.engine
+        twin._encoder = Encoder(Engine(engine.spec, chosen, engine.host_pipeline), CPU)
+    if chunk:
+        twin._encoder.engine.chunk_weight = chunk
+    return twin
+
+
+def events(tok):
+    """What an emulated tokenizer has launched and read back since this was last called."""
+    log = tok._encoder.schedule.events
+    taken, log[:] = list(log), []
+    return taken
+
+
+def twin_of(reference, schedule="cpu", **options):
+    """Both sides read the same JSON, since writing it can change a score's last digit."""
+    text = reference.to_str()
+    return type(reference).from_str(text), on(schedule, Tokenizer.from_bytes(text.encode(), "cpu"), **options)
+
+
+def assert_rows(texts, found, expected, what="ids"):
+    assert len(found) == len(expected)
+    for text, ours, theirs in zip(texts, found, expected):
+        if ours != theirs:
+            at = next(
+                (k for k, (a, b) in enumerate(zip(ours, theirs)) if a != b), min(len(ours), len(theirs))
+            )
+            near = slice(max(at - 3, 0), at + 6)
+            pytest.fail(f"{what} differ at {at} for {text!r:.400}:\n{ours[near]!r}, not\n{theirs[near]!r}")
+
+
+def unpadded(batch, name):
+    return [row[mask != 0].tolist() for row, mask in zip(batch[name], batch["attention_mask"])]
+
+
+def assert_like_tokenizers(tok, reference, texts, details=True):
+    encodings = reference.encode_batch(texts)
+    ids = [encoding.ids for encoding in encodings]
+    assert_rows(texts, tok.encode_batch(texts).tolist(), ids)
+    for skip in (False, True):
+        expected = reference.decode_batch(ids, skip_special_tokens=skip)
+        assert_rows(texts, tok.batch_decode(ids, skip_special_tokens=skip), expected, "decoded texts")
+    by_length = sorted(zip(texts, encodings), key=lambda pair: len(pair[1]), reverse=True)
+    for group in filter(None, (by_length[:20], by_length[20:]) if details else ()):  # Pads less.
+        texts, encodings = zip(*group)
+        batch = tok(texts, return_offsets_mapping=True, return_word_ids=True)
+        assert_rows(texts, unpadded(batch, "input_ids"), [e.ids for e in encodings])
+        assert_rows(
+            texts,
+            unpadded(batch, "offset_mapping"),
+            [list(map(list, e.offsets)) for e in encodings],
+            "offsets",
+        )
+        words = [[-1 if word is None else word for word in e.word_ids] for e in encodings]
+        assert_rows(texts, unpadded(batch, "word_ids"), words, "word ids")
+
+
+def assert_like_sentencepiece(tok, reference, texts):
+    ids = reference.encode(texts)
+    assert_rows(texts, tok.encode_batch(texts, add_special_tokens=False).tolist(), ids)
+    assert_rows(texts, tok.batch_decode(ids), [reference.decode(row) for row in ids], "decoded texts")

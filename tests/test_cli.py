@@ -1,0 +1,83 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from gputok import Tokenizer
+from gputok.cli import app
+from tests import trained
+from tests.texts import TRICKY, sentences
+
+
+def run(*arguments, **options):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, **options)
+
+
+def test_encode_pipes_into_decode():
+    text = "Hello, [bold]world[/]\n\n 你好\u2028 \n"
+    for options in (["--json"], []):
+        encoded = run("encode", *options, input=b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode()).stdout
+        assert run("decode", input=encoded).stdout == text
+    tok = Tokenizer.default("cpu")
+    assert json.loads(run("encode", "--json", "a b").stdout) == {
+        "ids": tok.encode("a b"),
+        "tokens": ["<s>", *tok.tokenize("a b"), "</s>"],
+    }
+    assert run("decode", *tok.encode("a b")).stdout == "a b\n"
+
+
+def test_a_terminal_gets_colours_but_none_of_the_texts_escapes():
+    shown = run(
+        "encode", "a [red]\x1b[2J", env={"FORCE_COLOR": "1", "TERM": "xterm-256color", "NO_COLOR": None}
+    ).stdout
+    assert "\x1b[30;" in shown
+    assert "\x1b[2J" not in shown
+
+
+def test_inspect(tmp_path):
+    trained.load("bert").save_pretrained(tmp_path)
+    shown = run("inspect", "-t", tmp_path, "Héllo, [MASK]!").stdout
+    assert all(part in shown for part in ("wordpiece", "KiB", "[CLS] $A [SEP]", "hello|,|[MASK]|!"))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "spm unigram", "tiktoken"])
+def test_verify(family, tmp_path, monkeypatch):
+    tok = (
+        Tokenizer.from_tiktoken(trained.tiktoken_encoding(), device="cpu")
+        if family == "tiktoken"
+        else trained.load(family)
+    )
+    tok.save_pretrained(tmp_path)
+    (path := tmp_path / "texts.jsonl").write_text(
+        "".join(json.dumps({"text": text}) + "\n" for text in TRICKY)
+    )
+    result = run("verify", path, "-t", tmp_path)
+    assert (result.exit_code, f"All {len(TRICKY)} texts" in result.stdout) == (0, True)
+    encode_batch = Tokenizer.encode_batch
+    monkeypatch.setattr(
+        Tokenizer, "encode_batch", lambda *given, **options: encode_batch(*given, **options, max_length=3)
+    )
+    result = run("verify", path, "-t", tmp_path)
+    assert (result.exit_code, "differs at token 3" in result.stdout) == (1, True)
+
+
+def test_train(tmp_path):
+    (tmp_path / "a.txt").write_text("\n".join(sentences(500)), encoding="utf-8")
+    assert run("train", tmp_path / "a.txt", "--out", tmp_path / "a.model", "--vocab-size", 500).exit_code == 0
+    tok = Tokenizer.from_file(tmp_path / "a.model", "cpu")
+    assert (len(tok), tok.pad_token_id, tok.decode(tok.encode(" any  𝔘\n"))) == (500, 3, " any  𝔘\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["decode", "8000"], "size 8000"),
+        (["decode", "x"], "Expected ids"),
+        (["encode", "-t", "./absent.json", "a"], "no such file"),
+    ],
+)
+def test_errors_are_one_line(arguments, message):
+    done = subprocess.run([sys.executable, "-m", "gputok", *arguments], capture_output=True, text=True)
+    assert (done.returncode, message in done.stderr, "Traceback" in done.stderr) == (2, True, False)

@@ -1,0 +1,255 @@
+import gzip
+import json
+import pickle
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+import torch
+
+from gputok import CorpusDataset, GputokError, tokenize_corpus
+from gputok.corpus import reading
+from tests import trained
+from tests.texts import TRICKY, sentences
+
+TEXTS = TRICKY + sentences(300)
+CLEAN = b"".join(json.dumps({"text": text}).encode() + b"\n" for text in TEXTS)
+
+
+@pytest.fixture
+def tok(monkeypatch):
+    monkeypatch.setattr(reading, "_BLOCK_BYTES", 3000)
+    return trained.load("gpt2", eos_token="</s>")
+
+
+def expected_ids(texts=TEXTS):
+    return [[*encoding.ids, 2] for encoding in trained.reference("gpt2").encode_batch(texts)]
+
+
+def documents(folder):
+    return [ids.tolist() for ids in CorpusDataset(folder, verify=True)]
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def written(path, data):
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(data)
+    return path
+
+
+def parquet(table, **options):
+    pyarrow.parquet.write_table(table, sink := pa.BufferOutputStream(), **options)
+    return sink.getvalue().to_pybytes()
+
+
+def with_fields(**fields):
+    return b"".join(
+        json.dumps(
+            {name: make(k) for name, make in fields.items()} | {"text": text}, ensure_ascii=False
+        ).encode()
+        + b"\n"
+        for k, text in enumerate(TEXTS)
+    )
+
+
+VARIANTS = {
+    "clean.jsonl": lambda: CLEAN,
+    "bom.jsonl": lambda: b"\xef\xbb\xbf" + CLEAN,
+    "crlf.jsonl": lambda: CLEAN.replace(b"\n", b"\r\n"),
+    "blank lines.jsonl": lambda: b"\n" + CLEAN.replace(b"\n", b"\n \r\n\n"),
+    "no final newline.ndjson": CLEAN.rstrip,
+    "mixed fields.json": lambda: with_fields(
+        id=lambda k: [k, "a", None, {"text": 1}, [1, "b"], 10**400][k % 6]
+    ),
+    "UPPER.JSONL.GZ": lambda: gzip.compress(CLEAN[:999]) + gzip.compress(CLEAN[999:]),
+    "packed.jsonl.zst": lambda: pa.compress(CLEAN, "zstd", asbytes=True),
+    "groups.parquet": lambda: parquet(pa.table({"n": range(len(TEXTS)), "text": TEXTS}), row_group_size=50),
+    "categories.parquet": lambda: parquet(pa.table({"text": pa.array(TEXTS).dictionary_encode()})),
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("shard_bytes", [777, 1 << 28])
+def test_files_as_people_save_them(name, shard_bytes, tok, tmp_path):
+    manifest = tokenize_corpus(
+        written(tmp_path / name, VARIANTS[name]()), tmp_path / "out", tok, shard_bytes=shard_bytes
+    )
+    assert documents(tmp_path / "out") == expected_ids()
+    assert (manifest["documents"], manifest["tokens"], manifest["skipped"]) == (
+        len(TEXTS),
+        sum(map(len, expected_ids())),
+        0,
+    )
+
+
+def test_text_files_folders_and_globs(tok, tmp_path):
+    written(tmp_path / "in/b.txt", b"\xef\xbb\xbfone\r\n\r\ntwo")
+    written(tmp_path / "in/a.TXT.gz", gzip.compress(b"first\n"))
+    written(tmp_path / "in/.hidden.txt", b"no")
+    written(tmp_path / "in/picture.png", b"no")
+    for _ in range(2):  # The second time, the output is among the inputs.
+        with pytest.warns(UserWarning, match="picture.png"):
+            tokenize_corpus(tmp_path / "in", tmp_path / "in/whole", tok)
+    assert documents(tmp_path / "in/whole") == expected_ids(["first\n", "one\r\n\r\ntwo"])
+    tokenize_corpus([f"{tmp_path}/**/*.txt", tmp_path / "in/a.TXT.gz"], tmp_path / "lines", tok, lines=True)
+    assert documents(tmp_path / "lines") == expected_ids(["one", "two", "first"])
+
+
+@pytest.mark.parametrize("vocab_size", [600, 70_000])
+def test_megatron_reads_the_shards(vocab_size, tok, tmp_path):
+    indexed = pytest.importorskip("megatron.core.datasets.indexed_dataset")
+    tok = tok.with_tokens([f"<{k}§>" for k in range(vocab_size - len(tok))])
+    manifest = tokenize_corpus(
+        written(tmp_path / "a.jsonl", CLEAN), tmp_path / "out", tok, shard_bytes=30_000
+    )
+    shards = [
+        indexed.IndexedDataset(str(path.with_suffix(""))) for path in sorted(tmp_path.glob("out/*.idx"))
+    ]
+    assert [shard[k].tolist() for shard in shards for k in range(len(shard))] == expected_ids()
+    assert shards[0].document_indices.tolist() == list(range(len(shards[0]) + 1))
+    assert manifest["dtype"] == ("uint16" if vocab_size < 65_536 else "int32")
+    flat = np.concatenate(
+        [np.fromfile(path, manifest["dtype"]) for path in sorted(tmp_path.glob("out/*.bin"))]
+    )
+    windows = pickle.loads(pickle.dumps(CorpusDataset(tmp_path / "out", seq_len=1000)))
+    assert torch.cat(list(windows)).tolist() == flat[: len(flat) // 1000 * 1000].tolist()
+
+
+def test_a_record_of_100_megabytes(tok, tmp_path):
+    text = " " + " ".join(sentences(500))
+    count = 100_000_000 // len(text.encode()) + 1
+    tokenize_corpus(
+        written(tmp_path / "a.jsonl", json.dumps({"text": text * count}, ensure_ascii=False).encode()),
+        tmp_path / "out",
+        tok,
+        shard_bytes=1 << 25,
+    )
+    (ids,) = CorpusDataset(tmp_path / "out")
+    assert ids[:-1].view(count, -1).eq(torch.tensor(expected_ids([text])[0][:-1])).all()
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        (b'{"text": "cut', "not valid JSON"),
+        (b'{"text": "a"} {"text": "b"}', "not valid JSON"),
+        (b'{"text": null}', "null"),
+        (b'{"text": 7}', "not a string"),
+        (b'{"body": "a"}', "only 'body'"),
+        (b"null", "not a JSON object"),
+        (b'["a"]', "not a JSON object"),
+        (b'{"text": "\xff"}', "UTF-8"),
+        (b'{"text": "\\ud800"}', "surrogate"),
+        (b'{"text": "\\udc00"}', "surrogate"),
+    ],
+)
+def test_bad_records_stop_the_run_or_are_counted(line, problem, tok, tmp_path):
+    path = written(tmp_path / "a.jsonl", CLEAN + line + b"\n" + CLEAN)
+    with pytest.raises(GputokError, match=f"a.jsonl, line {len(TEXTS) + 1}: .*{problem}"):
+        tokenize_corpus(path, tmp_path / "strict", tok, shard_bytes=20_000)
+    with pytest.raises(GputokError, match="not finished"):
+        CorpusDataset(tmp_path / "strict")
+    assert tokenize_corpus(path, tmp_path / "out", tok, skip_bad=True)["skipped"] == 1
+    assert documents(tmp_path / "out") == expected_ids() * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "message"),
+    [
+        ("a.jsonl", lambda: with_fields(id=int), {"field": "body", "skip_bad": True}, "one of: id, text"),
+        ("a.parquet", VARIANTS["groups.parquet"], {"field": "body"}, "one of: n, text"),
+        ("a.parquet", VARIANTS["groups.parquet"], {"field": "n"}, "int64"),
+        ("a.parquet", lambda: parquet(pa.table({"text": ["a", None]})), {}, "row 2: .*null"),
+        ("a.parquet", lambda: parquet(pa.table({"text": [b"a", b"\xff"]})), {}, "row 2: .*UTF-8"),
+        ("a.parquet", lambda: VARIANTS["groups.parquet"]()[:-99], {}, "whole Parquet"),
+        ("a.jsonl.gz", lambda: gzip.compress(CLEAN)[:-99], {"skip_bad": True}, "truncated"),
+        ("a.jsonl.zst", lambda: VARIANTS["packed.jsonl.zst"]()[:-99], {"skip_bad": True}, "truncated"),
+        ("a.txt", lambda: b"a\n\xff", {}, "line 2: .*UTF-8"),
+        ("a.csv", lambda: b"a", {}, "must end in"),
+    ],
+)
+def test_bad_files(name, content, options, message, tok, tmp_path):
+    with pytest.raises(GputokError, match=f"{name}.*{message}"):
+        tokenize_corpus(written(tmp_path / name, content()), tmp_path / "out", tok, **options)
+
+
+def test_running_again_does_only_what_is_missing_and_refuses_changes(tok, tmp_path):
+    path, out = written(tmp_path / "a.jsonl", CLEAN), tmp_path / "out"
+    tokenize_corpus(path, out, tok, shard_bytes=9000)
+    before, (kept, lost, cut, *_) = contents(out), sorted(out.glob("*.bin"))
+    lost.unlink()
+    cut.write_bytes(b"\0\0")
+    inode = kept.stat().st_ino
+    tokenize_corpus(path, out, tok, shard_bytes=9000)
+    assert (contents(out), kept.stat().st_ino) == (before, inode)
+    with pytest.raises(GputokError, match="shard_bytes was 9000"):
+        tokenize_corpus(path, out, tok)
+    with pytest.raises(GputokError, match="different tokenizer"):
+        tokenize_corpus(path, out, tok.with_tokens("fresh"), shard_bytes=9000)
+    with pytest.raises(GputokError, match=r"a\.jsonl is new, changed or gone"):
+        tokenize_corpus(written(path, CLEAN.replace(b"the", b"ten")), out, tok, shard_bytes=9000)
+    assert contents(out) == before
+
+
+def command(path, out, *options):
+    return [
+        sys.executable,
+        "-m",
+        "gputok",
+        "corpus",
+        path,
+        "--out",
+        out,
+        "--shard-bytes",
+        "400000",
+        "--device",
+        "cpu",
+        *options,
+    ]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 180
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def test_threads_a_kill_and_a_full_disk_change_no_byte(tmp_path):
+    path = written(tmp_path / "a.jsonl", CLEAN * 400)
+    summary = subprocess.run(
+        command(path, tmp_path / "one", "--threads", "1"), capture_output=True, text=True, check=True
+    ).stdout
+    assert f"{len(TEXTS) * 400:,} documents" in summary
+    out = tmp_path / "two"
+    with subprocess.Popen(command(path, out, "--threads", "2")) as process:
+        wait_for((out / "shard-0000003.idx").exists)
+        process.kill()
+    assert not json.loads((out / "manifest.json").read_bytes())["complete"]
+
+    def limit_file_size():  # Writing then fails as it does on a full disk.
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    full = subprocess.run(command(path, out), capture_output=True, text=True, preexec_fn=limit_file_size)
+    assert (full.returncode, "could not be written" in full.stderr, "Traceback" in full.stderr) == (
+        2,
+        True,
+        False,
+    )
+    assert all(
+        data == (tmp_path / "one" / name).read_bytes()
+        for name, data in contents(out).items()
+        if name != "manifest.json"
+    )
+    subprocess.run(command(path, out, "--threads", "2"), check=True)
+    assert contents(out) == contents(tmp_path / "one")

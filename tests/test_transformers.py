@@ -1,0 +1,213 @@
+"""`as_transformers`, inside transformers, datasets and TRL, on tiny models."""
+
+import itertools
+import pickle
+
+import pytest
+import torch
+import transformers
+
+from gputok import Tokenizer
+from tests import trained
+from tests.texts import sentences
+
+TEXTS = sentences(16, 3)
+TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def both(family):
+    reference = trained.transformers_twin(family)
+    return Tokenizer.from_transformers(reference, "cpu").as_transformers(), reference
+
+
+def tiny(kind, adapter):
+    torch.manual_seed(0)
+    model = getattr(transformers, kind)
+    return model(model.config_class(vocab_size=len(adapter), **TINY)).eval()
+
+
+def training(tmp_path):
+    return {
+        "output_dir": tmp_path,
+        "max_steps": 2,
+        "per_device_train_batch_size": 4,
+        "report_to": [],
+        "use_cpu": True,
+        "disable_tqdm": True,
+    }
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "t5"])
+@pytest.mark.parametrize(
+    ("texts", "options"),
+    [
+        ((TEXTS[0],), {}),
+        ((TEXTS,), {}),
+        ((TEXTS[0], TEXTS[1]), {"return_offsets_mapping": True, "return_length": True}),
+        ((list(itertools.pairwise(TEXTS)),), {"truncation": True, "max_length": 15}),
+        ((TEXTS,), {"padding": True, "return_tensors": "pt", "return_special_tokens_mask": True}),
+        (
+            (TEXTS,),
+            {
+                "padding": "max_length",
+                "truncation": True,
+                "max_length": 12,
+                "return_tensors": "np",
+                "padding_side": "left",
+            },
+        ),
+        ((TEXTS,), {"truncation": True, "max_length": 12, "stride": 2, "return_overflowing_tokens": True}),
+        ((TEXTS[0].split(),), {"is_split_into_words": True}),
+        (([text.split() for text in TEXTS],), {"is_split_into_words": True, "padding": True}),
+        ((TEXTS,), {"text_target": TEXTS[::-1], "padding": True, "add_special_tokens": False}),
+    ],
+)
+def test_calls(family, texts, options):
+    adapter, reference = both(family)
+    found, expected = (pickle.loads(pickle.dumps(adapter(*texts, **options))), reference(*texts, **options))
+    assert set(found) == set(expected)
+    for name, value in expected.items():
+        assert type(found[name]) is type(value)
+        assert (
+            torch.equal(torch.as_tensor(found[name]), torch.as_tensor(value))
+            if hasattr(value, "shape")
+            else found[name] == value
+        )
+    for question, arguments in (
+        ("word_ids", ()),
+        ("tokens", ()),
+        ("char_to_token", (0, 1)),
+        ("word_to_chars", (0, 0)),
+        ("token_to_chars", (0, 1)),
+    ):
+        assert getattr(found, question)(*arguments) == getattr(expected, question)(*arguments)
+
+
+def test_the_rest_of_the_interface(tmp_path):
+    adapter, reference = both("roberta")
+    assert isinstance(adapter, transformers.PreTrainedTokenizerBase)
+    messages = [{"role": "user", "content": "Hi </s>"}]
+    for use in (
+        lambda t: (
+            t.add_special_tokens({"pad_token": "[P]"}),
+            t.add_tokens(["fresh", "fresh"]),
+            len(t),
+            t.vocab_size,
+        ),
+        lambda t: dict(t(["so fresh", ""], padding=True)),
+        lambda t: (
+            t.tokenize(TEXTS[0]),
+            t.encode(TEXTS[0]),
+            t.convert_tokens_to_ids(["a", "no such"]),
+            t.get_added_vocab(),
+        ),
+        lambda t: t.batch_decode(t(TEXTS).input_ids, skip_special_tokens=True),
+        lambda t: (sorted(t.all_special_ids), t.num_special_tokens_to_add(pair=True)),
+        lambda t: dict(t.apply_chat_template(messages, add_generation_prompt=True)),
+    ):
+        assert use(adapter) == use(reference)
+    assert adapter.apply_chat_template(messages, sanitize_control_tokens=True)["input_ids"].count(2) == 1
+    adapter.save_pretrained(tmp_path)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path)(["so fresh", ""], padding=True) == reference(
+        ["so fresh", ""], padding=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("task", "kind", "family", "options"),
+    [
+        ("text-generation", "LlamaForCausalLM", "gpt2", {"max_new_tokens": 4, "do_sample": False}),
+        ("text-classification", "BertForSequenceClassification", "bert", {"batch_size": 2}),
+        ("ner", "BertForTokenClassification", "bert", {"aggregation_strategy": "first"}),
+    ],
+)
+def test_pipelines(task, kind, family, options):
+    adapter, reference = both(family)
+    model = tiny(kind, adapter)
+    found, expected = (
+        transformers.pipeline(task, model, tokenizer=t, device="cpu")(TEXTS[:3], **options)
+        for t in (adapter, reference)
+    )
+    assert found == expected
+
+
+@pytest.mark.parametrize("objective", ["classes", "masked", "causal"])
+def test_trainer_and_datasets(objective, tmp_path):
+    Dataset = pytest.importorskip("datasets").Dataset
+
+    def loss(tokenizer):
+        rows = Dataset.from_dict({"text": TEXTS} | ({"label": [0, 1] * 8} if objective == "classes" else {}))
+        rows = rows.map(
+            lambda batch: tokenizer(batch["text"], truncation=True, max_length=32),
+            batched=True,
+            num_proc=2,
+            remove_columns="text",
+        )
+        kind = {
+            "classes": "BertForSequenceClassification",
+            "masked": "BertForMaskedLM",
+            "causal": "LlamaForCausalLM",
+        }[objective]
+        collator = (
+            transformers.DataCollatorWithPadding(tokenizer)
+            if objective == "classes"
+            else transformers.DataCollatorForLanguageModeling(tokenizer, mlm=objective == "masked")
+        )
+        arguments = transformers.TrainingArguments(**training(tmp_path))
+        return (
+            transformers.Trainer(tiny(kind, tokenizer), arguments, collator, rows, processing_class=tokenizer)
+            .train()
+            .training_loss
+        )
+
+    adapter, reference = both("gpt2" if objective == "causal" else "bert")
+    pytest.importorskip("accelerate")
+    assert loss(adapter) == pytest.approx(loss(reference))
+
+
+def test_sft_trainer(tmp_path):
+    trl = pytest.importorskip("trl")
+    Dataset = pytest.importorskip("datasets").Dataset
+
+    def loss(tokenizer):
+        rows = Dataset.from_dict(
+            {
+                "messages": [
+                    [{"role": "user", "content": a}, {"role": "assistant", "content": b}]
+                    for a, b in itertools.pairwise(TEXTS)
+                ]
+            }
+        )
+        arguments = trl.SFTConfig(**training(tmp_path), bf16=False)
+        return (
+            trl.SFTTrainer(
+                tiny("LlamaForCausalLM", tokenizer), arguments, train_dataset=rows, processing_class=tokenizer
+            )
+            .train()
+            .training_loss
+        )
+
+    adapter, reference = both("gpt2")
+    assert loss(adapter) == pytest.approx(loss(reference))
+
+
+def test_left_padded_generation_with_distilgpt2(hub):
+    name, prompts = "distilbert/distilgpt2", ["The capital of France is", "你好", "Once"]
+    model, reference = (
+        transformers.AutoModelForCausalLM.from_pretrained(name),
+        transformers.AutoTokenizer.from_pretrained(name, padding_side="left"),
+    )
+    reference.pad_token, tok = (
+        reference.eos_token,
+        Tokenizer.from_pretrained(name, "cpu", padding_side="left"),
+    )
+    options = {"max_new_tokens": 12, "do_sample": False, "pad_token_id": tok.pad_token_id}
+    expected = reference.batch_decode(
+        model.generate(**reference(prompts, padding=True, return_tensors="pt"), **options),
+        skip_special_tokens=True,
+    )
+    output = model.generate(**tok(prompts), **options)
+    assert tok.batch_decode(output, skip_special_tokens=True) == expected
+    for prompt, row, text in zip(prompts, output, expected):
+        stream = tok.decode_stream(row[:-12], skip_special_tokens=True)
+        assert prompt + "".join(map(stream.step, row[-12:])) + stream.finish() == text
