@@ -5,11 +5,11 @@ from gputok.collate.padding import attention_mask, pad_sequences
 from gputok.corpus.dataset import CorpusDataset
 from gputok.corpus.run import tokenize_corpus
 from gputok.decoders.stream import DecodeStream
+from gputok.engine.text import Text
 from gputok.errors import GputokError, IncompleteSequenceError, UnsupportedError
 from gputok.loader import PackedLoader
 from gputok.normalized import NormalizedString, Regex
 from gputok.ragged import Ragged
-from gputok.text import Text
 from gputok.tokenizer import Tokenizer
 
 __version__ = "1.0.0"

@@ -128,7 +128,8 @@ class PackedLoader:
         texts = islice(source, 0 if has_state and start.source is not None else start.documents, None)
         place = start._replace(tokens=0)
         while True:
-            group, size = [], 0
+            group: list[str] = []
+            size = 0
             for text in islice(texts, _GROUP_TEXTS):
                 if not isinstance(text, str):
                     raise InvalidTypeError(

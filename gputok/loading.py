@@ -139,7 +139,9 @@ class Loadable(Attributes):
             self._encoder = Encoder(engine_for(spec, device, pipeline or compile_pipeline(spec)), device)
             self._decoder = Decoder(spec, self._vocabulary)
         known, fallbacks = self._vocabulary.ids, dict(spec.roles if fills_roles else ())
-        roles = {r: t if (t := getattr(settings, r)) in known else fallbacks.get(r) for r in ROLES}
+        roles: dict[str, Any] = {
+            r: t if (t := getattr(settings, r)) in known else fallbacks.get(r) for r in ROLES
+        }
         if settings.uses_type_ids is None:
             settings = settings._replace(uses_type_ids=_has_segments(spec))
         self._adopt(settings._replace(**roles))
@@ -165,7 +167,10 @@ class Loadable(Attributes):
             is_special = bool(special or getattr(token, "special", False))
             if content in added or (token is content and self._has_added(content, is_special)):
                 continue
-            flags = {name: bool(getattr(token, name, False)) for name in ("single_word", "lstrip", "rstrip")}
+            flags = {
+                name: token is not content and bool(getattr(token, name, False))  # A str has `lstrip` too.
+                for name in ("single_word", "lstrip", "rstrip")
+            }
             index, following = (ids[content], following) if content in ids else (following, following + 1)
             added[content] = AddedToken(
                 index, content, is_special, getattr(token, "normalized", not is_special), **flags

@@ -119,12 +119,12 @@ class NormalizedString:
         pieces = trace((spec.Split(_pattern(pattern), behavior),), self._normalized)  # type: ignore[arg-type]
         return [self._part(piece.sources[0], piece.sources[-1] + 1) for piece in pieces]
 
-    def slice(self, range: "int | tuple[int, int] | slice") -> "NormalizedString | None":  # type: ignore[valid-type]
+    def slice(self, range: "int | tuple[int, int] | slice") -> "NormalizedString | None":
         """A part, with its own part of the original; or None if the range is empty or outside."""
         if isinstance(range, tuple):
             start, end = range
         elif hasattr(range, "indices"):
-            start, end, _ = range.indices(len(self))  # type: ignore[union-attr]
+            start, end, _ = range.indices(len(self))
         else:
             start = operator.index(range) + (len(self) if operator.index(range) < 0 else 0)
             end = start + 1

@@ -72,7 +72,8 @@ class Ragged:
         return Ragged(self.ids[shifts + torch.arange(len(shifts), device=self.device)], offsets)
 
     def __repr__(self) -> str:
-        return f"Ragged(rows={len(self)}, tokens={self.ids.numel()}, dtype={self.ids.dtype}, device={self.device})"
+        ids = self.ids
+        return f"Ragged(rows={len(self)}, tokens={ids.numel()}, dtype={ids.dtype}, device={ids.device})"
 
 
 def flat_ids(ids: Any) -> np.ndarray:

@@ -12,7 +12,7 @@ from gputok.collate.extras import labels_of
 from gputok.collate.options import CALL_OPTIONS, ENCODING_OPTIONS, Plan, make_plan
 from gputok.collate.packing import pack_batch, pack_rows
 from gputok.decoders.stream import DecodeStream
-from gputok.engine.engine import TrustedText
+from gputok.engine.text import TrustedText
 from gputok.errors import InvalidTypeError, InvalidValueError, check_installed
 from gputok.loading import Loadable
 from gputok.normalized import NormalizedString, normalized_by

@@ -55,7 +55,10 @@ def test_assistant_labels(family, schedule):
     batch = tok.apply_chat_template(CHATS, return_labels="assistant")
     assert set(batch) == {"input_ids", "attention_mask", "labels"}
     assert tok.batch_decode(batch.labels) == ["Hi there</s>", " café </s>no\n</s>"]
-    marked = "{% for m in messages %}<s>{% if m.role == 'assistant' %}{% generation %}{{ m.content }}{% endgeneration %}{% else %}{{ m.content }}{% endif %}{% endfor %}"
+    marked = (
+        "{% for m in messages %}<s>{% if m.role == 'assistant' %}{% generation %}{{ m.content }}"
+        "{% endgeneration %}{% else %}{{ m.content }}{% endif %}{% endfor %}"
+    )
     assert tok.batch_decode(
         tok.apply_chat_template(CHATS, chat_template=marked, return_labels="assistant").labels
     ) == ["Hi there", " café no\n"]
@@ -70,7 +73,10 @@ def test_assistant_labels(family, schedule):
 )
 def test_a_message_cannot_make_a_control_token(family, content, schedule):
     tok = on(schedule, trained.load(family))
-    template = "<s>{% for m in messages %}{{ m.content if m.content is mapping else m.content | join }}{% endfor %}</s>"
+    template = (
+        "<s>{% for m in messages %}{{ m.content if m.content is mapping else m.content | join }}"
+        "{% endfor %}</s>"
+    )
     (ids,) = unpadded(tok.apply_chat_template(chat(content), chat_template=template), "input_ids")
     inside = tok.apply_chat_template(chat(content), chat_template=template, tokenize=False)[3:-4]
     assert ids == [

@@ -152,10 +152,8 @@ def test_empty_batches_and_numpy(schedule):
     assert tok([]).input_ids.shape == (0, 0)
     assert tok([], padding="max_length", max_length=4).input_ids.shape == (0, 4)
     assert tok([""], return_offsets_mapping=True).offset_mapping.shape == (1, 0, 2)
-    assert tok([], [], max_length=4, return_overflowing_tokens=True, return_word_ids=True).word_ids.shape == (
-        0,
-        0,
-    )
+    windows = tok([], [], max_length=4, return_overflowing_tokens=True, return_word_ids=True)
+    assert windows["word_ids"].shape == (0, 0)
     assert tok.encode_batch([]).tolist() == tok.batch_decode([]) == []
     assert isinstance(tok("a", return_tensors="np").input_ids, np.ndarray)
     assert set(tok("a", return_attention_mask=False, return_token_type_ids=True)) == {

@@ -26,7 +26,7 @@ LAYERS = [
     "stages",
     "models",
     "engine",
-    "text ragged vocabulary normalized batch",
+    "ragged vocabulary normalized batch",
     "decoders",
     "collate",
     "chat attributes",
@@ -76,8 +76,16 @@ def test_imports_point_one_way():
 def test_format_1_opens():
     stored, expected = FIXTURES / "v1", json.loads((FIXTURES / "v1/expected.json").read_bytes())
     for kind, facts in expected["tokenizers"].items():
-        for tok in (Tokenizer.from_pretrained(stored / kind, "cpu"), pickle.loads((stored / f"{kind}.pickle").read_bytes())):
-            assert [tok.fingerprint, tok.encode(TEXTS[0] + " fresh"), tok.pad_token, tok.padding_side] == facts
+        for tok in (
+            Tokenizer.from_pretrained(stored / kind, "cpu"),
+            pickle.loads((stored / f"{kind}.pickle").read_bytes()),
+        ):
+            assert [
+                tok.fingerprint,
+                tok.encode(TEXTS[0] + " fresh"),
+                tok.pad_token,
+                tok.padding_side,
+            ] == facts
     tok = Tokenizer.from_pretrained(stored / "sentencepiece", "cpu")
     assert [tok.decode(ids) for ids in CorpusDataset(stored / "corpus", verify=True)] == TEXTS
     loader = PackedLoader(TEXTS, tok, 2, 8)

@@ -51,7 +51,8 @@ def test_a_cluster_gives_the_same_bytes_even_if_a_worker_is_killed(address, tmp_
     subprocess.run(command(path, tmp_path / "local"), check=True)
     with subprocess.Popen(command(path, tmp_path / "ray", "--ray", address)) as process:
         wait_for(lambda: (tmp_path / "ray/shard-0000002.idx").exists() or process.poll() is not None)
-        assert len(workers := actors()) == 2
+        workers = actors()
+        assert len(workers) == 2
         os.kill(workers[0], signal.SIGKILL)
     assert process.returncode == 0
     assert contents(tmp_path / "ray") == contents(tmp_path / "local")

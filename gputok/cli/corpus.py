@@ -50,7 +50,8 @@ def corpus(
         bars.TransferSpeedColumn(),
         bars.TimeRemainingColumn(),
     )
-    console, reports, start = Console(stderr=True), [], time.perf_counter()
+    console, start = Console(stderr=True), time.perf_counter()
+    reports: list[int] = []  # The first count of bytes done, and the latest.
     with bars.Progress(*columns, console=console, disable=not console.is_terminal) as bar:
         task = bar.add_task("", total=None)
 

@@ -9,13 +9,13 @@ from gputok.batch import Batch
 from gputok.collate import operator, spans
 from gputok.collate.extras import MASK_EXTRAS, add_mask_extras, add_token_extras
 from gputok.collate.options import Plan
-from gputok.engine.engine import Engine, TrustedText
+from gputok.engine.engine import Engine
 from gputok.engine.layout import Frame, join, layout_of, pad, row_offsets
 from gputok.engine.request import NO_LIMIT, Request, Tokens
+from gputok.engine.text import Text, TrustedText
 from gputok.errors import InvalidTypeError, InvalidValueError
 from gputok.ragged import Ragged
 from gputok.runtime.schedule import CPU
-from gputok.text import Text
 
 
 class Encoder:

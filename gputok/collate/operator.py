@@ -5,16 +5,17 @@ It can be captured in a CUDA graph, and traced by `torch.compile(fullgraph=True)
 
 import itertools
 import weakref
+from typing import Any
 
 import torch
 
 from gputok.engine.engine import Engine
 from gputok.engine.layout import Frame, layout_of, pad
 from gputok.engine.request import Request, Tokens
+from gputok.engine.text import Text
 from gputok.engine.text_runner import Slice
 from gputok.errors import InvalidValueError
 from gputok.spec import Slot
-from gputok.text import Text
 
 Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -69,12 +70,12 @@ def _encode_padded(
     return engine.plain.run_blind(Slice(text.data, text.offsets, len(data)), Request(specials), finish)
 
 
-def _shapes(data: torch.Tensor, offsets: torch.Tensor, *arguments: object) -> Tensors:
+def _shapes(data: torch.Tensor, offsets: torch.Tensor, *arguments: Any) -> Tensors:
     width, has_types, dtype = arguments[3], arguments[-2], arguments[-1]
     shape = offsets.shape[0] - 1, width
     ids, mask, types = (
         data.new_empty(size, dtype=dtype) for size in (shape, shape, shape if has_types else (0,))
-    )  # type: ignore[call-overload]
+    )
     return ids, mask, types, offsets.new_empty(1, dtype=torch.int64)
 
 

@@ -23,7 +23,7 @@ class _Worker:
         self.tok, self.options, self.folder = tok.to("cuda") if on_gpu else tok, options, folder
 
     def make(self, number: int, parts: Sequence[Part]) -> tuple[int, dict[str, Any] | GputokError]:
-        if not all(os.path.exists(path) for path in (self.folder, *(part.file.path for part in parts))):
+        if not (os.path.exists(self.folder) and all(os.path.exists(part.file.path) for part in parts)):
             return number, NotFoundError(
                 "Every node of the cluster must see the inputs and the output at the same paths."
             )

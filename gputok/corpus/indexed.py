@@ -33,7 +33,7 @@ class Shard:
 
     def __init__(self, prefix: Path) -> None:
         index = np.memmap(prefix.with_suffix(".idx"), np.uint8, "r")
-        magic, _, code, count, _ = _HEADER.unpack_from(index)
+        magic, _, code, count, _ = _HEADER.unpack_from(index.data)
         dtypes = {code: name for name, code in _CODES.items()}
         if magic != _MAGIC or code not in dtypes or len(index) != _HEADER.size + 20 * count + 8:
             raise FormatError(f"{prefix}.idx is corrupt.")

@@ -25,7 +25,7 @@ class Surfaces(NamedTuple):
 class Rows(NamedTuple):
     ids: I64
     offsets: I64
-    count: int
+    size: int
     fates: U8  # By id, and one more for all others.
 
 
@@ -44,7 +44,7 @@ def gather_bytes(item: int, surfaces: Surfaces, rows: Rows, ends: I64, text: U8,
     At an unknown id it stops, and leaves `-1 - its index` in `ends[0]`.
     """
     out = 0
-    for row in range(rows.count):
+    for row in range(rows.size):
         start, stop = rows.offsets[row], rows.offsets[row + 1]
         last = stop - 1
         while last > start and _fate(surfaces, rows, last) != KEPT:
@@ -76,7 +76,8 @@ def build_surfaces(
 ) -> Surfaces:
     """`surface(first, last)` gives the bytes of every id in that place."""
     variants: list[Sequence[bytes]] = []
-    spans, size = [], 0
+    spans: list[np.ndarray] = []
+    size = 0
     for place in range(4):
         texts = surface(bool(place & _FIRST), bool(place & _LAST))
         if texts in variants:
@@ -93,7 +94,7 @@ def build_surfaces(
 
 def gather(surfaces: Surfaces, rows: Rows) -> tuple[memoryview, list[int]]:
     """All the rows' bytes, and their offsets; or a negative first offset, as in `gather_bytes`."""
-    ends, room = np.zeros(rows.count + 1, np.int64), 8 * len(rows.ids) + 64
+    ends, room = np.zeros(rows.size + 1, np.int64), 8 * len(rows.ids) + 64
     while True:
         text = np.empty(room, np.uint8)
         gather_bytes(surfaces, rows, torch.from_numpy(ends), torch.from_numpy(text), room)

@@ -86,7 +86,7 @@ def byte_level(tokens: list[str], errors: str, verbatim: Collection[str] = ()) -
 
 def byte_fallback(tokens: list[str], errors: str) -> list[str]:
     """A run of bytes with any fault in it becomes one U+FFFD for each."""
-    result = []
+    result: list[str] = []
     for is_text, run in groupby(tokens, lambda token: byte_of(token) is None):
         if is_text:
             result += run

@@ -1,7 +1,6 @@
 """Decodes ids as they are generated."""
 
 import codecs
-import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -60,7 +59,9 @@ class DecodeStream:
             self._latest = [*self._latest, token][-_CONTEXT:]
         else:
             self._opening, self._started = [*self._opening, token][-4 * _CONTEXT :], bool(after)
-        return after[len(before if after.startswith(before) else os.path.commonprefix([before, after])) :]
+        while not after.startswith(before):
+            before = before[:-1]
+        return after[len(before) :]
 
     def _bytes(self, tokens: list[str]) -> bytes:
         return self._decoder.chain.decode_tokens(tokens, "surrogateescape").encode(errors="surrogateescape")

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+Joined = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]  # Ids, offsets, and details if any.
+
 _STEP = 1 << 24  # Tokens. Growing remaps pages rather than copying them, so steps can be even.
 
 
@@ -56,19 +58,18 @@ class Collector:
     def _with_room(self, ids: np.ndarray, size: int) -> np.ndarray:
         """Room for what the parts so far suggest. Unlike NumPy's, torch's memory starts untouched."""
         if size > _STEP:
-            ids = ids if ids.flags.owndata else ids[: self._size].copy()
+            ids = ids if ids.base is None else ids[: self._size].copy()
             ids.resize(size + _STEP, refcheck=False)
             return ids
         larger = self._parts[0].new_empty(min(int(1.3 * size / min(self._share, 1)), _STEP)).numpy()
         larger[: self._size] = ids[: self._size]
         return larger
 
-    def finish(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-        """The ids, their offsets, and their details if they have any."""
+    def finish(self) -> Joined:
         self._offsets[-1] = self._size
         details = torch.cat(self._details) if self._details else None
         if self._ids is None:
             return torch.cat(self._parts), self._offsets, details
-        if self._ids.flags.owndata:
+        if self._ids.base is None:
             self._ids.resize(self._size, refcheck=False)
         return torch.from_numpy(self._ids[: self._size]), self._offsets, details

@@ -61,6 +61,6 @@ def engine_for(spec: Spec, device: torch.device, pipeline: Pipeline) -> Engine:
 
 def _sample_ids(engine: Engine) -> list[Any]:
     try:
-        return [t.tolist() for t in engine.encode_joined(_SAMPLE, Request(), Frame(), torch.int32)[:2]]  # type: ignore[union-attr]
+        return [t.tolist() for t in engine.encode_joined(_SAMPLE, Request(), Frame(), torch.int32)[:2]]
     except InvalidValueError as error:  # The model has no token for some of it.
         return [str(error)]

@@ -12,7 +12,7 @@ from gputok.engine.pipeline import Pipeline
 from gputok.engine.request import BadText, Request, Tokens
 from gputok.engine.workspace import Workspace
 from gputok.errors import InvalidValueError
-from gputok.models.merging import CERTAIN
+from gputok.models.dropout import CERTAIN
 from gputok.runtime.schedule import Schedule
 from gputok.stages.load import TextRows, load_text
 from gputok.stages.stream import INVALID_OFFSETS, INVALID_TEXT, STATUS
@@ -53,7 +53,8 @@ class TextRunner:
         while True:
             with self._started(text, request, capacity) as space:
                 if meanwhile:
-                    meanwhile, _ = None, meanwhile()
+                    meanwhile()
+                    meanwhile = None
                 offsets = space.output.offsets[: rows + 1]
                 longest = offsets.diff().max() if rows else offsets[0]
                 summary = torch.stack([space.state[STATUS], longest, offsets[rows]])

@@ -5,7 +5,7 @@ import torch
 from gputok.engine.chain import add_stages
 from gputok.engine.pipeline import Pipeline
 from gputok.engine.transcode import CALL_WORDS, load_rows
-from gputok.models.bpe import DROPOUT_WORDS, BpeDropout
+from gputok.models.dropout import DROPOUT_WORDS, with_dropout
 from gputok.models.rescoring import RunningUnigram, rescore
 from gputok.models.serial import Caches, add_serial, new_output
 from gputok.models.slots import add_compact
@@ -43,7 +43,9 @@ class Workspace:
         self.stream = stream = add_stages(program, pipeline.stages, self.source, self.mode)
         self.output = new_output(program, capacity, rows)
         self.ends = self.output.offsets[1:]
-        model = BpeDropout(pipeline.model.tables, self.dropout) if dropout else pipeline.model.tables
+        model = pipeline.model.tables
+        if dropout:
+            model = with_dropout(program, model, self.dropout, capacity)
         if cache:
             if pipeline.has_doubts:
                 model = RunningUnigram(

@@ -58,7 +58,7 @@ def decode_text(data: bytes) -> str:
         raise FormatError(f"The file is not UTF-8, at byte {error.start}.") from None
 
 
-def parse_json(data: bytes, parse_float: Callable[[str], float] = float) -> dict[str, Any]:
+def parse_json(data: bytes, parse_float: Callable[[str], Any] = float) -> dict[str, Any]:
     text = decode_text(data)
     try:
         value = json.loads(text, parse_float=parse_float)

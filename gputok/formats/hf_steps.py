@@ -148,7 +148,8 @@ def _prepend_scheme(node: dict[str, Any]) -> str:
 
 
 def templates(nodes: list[dict[str, Any]]) -> Templates:
-    found, trims = [], []
+    found: list[tuple[Any, Any]] = []
+    trims = []
     for node in nodes:
         kind = node["type"]
         if kind in ("ByteLevel", "RobertaProcessing") and field(node, "trim_offsets", bool, True):
@@ -166,7 +167,7 @@ def templates(nodes: list[dict[str, Any]]) -> Templates:
             raise UnsupportedError(f"The post-processor {kind!r} is not supported.")
     if len(found) > 1:
         raise UnsupportedError("A sequence of post-processors with more than one template.")
-    return Templates(*(found[0] if found else ()), trims=tuple(trims))
+    return Templates(*found[0], tuple(trims)) if found else Templates(trims=tuple(trims))
 
 
 def _special_id(node: dict[str, Any], name: str) -> int:

@@ -41,7 +41,7 @@ _T5 = _roles("</s> <unk> <pad>", "eos", "unk", "pad") | {"add_eos_token": True}
 _FAMILIES: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("bert", "electra", "mobilebert", "convbert"), _BERT | {"uses_type_ids": True}),
     "distilbert": _BERT,
-    **dict.fromkeys(("albert", "deberta", "debertav2", "xlnet"), {"uses_type_ids": True}),
+    **{family: {"uses_type_ids": True} for family in ("albert", "deberta", "debertav2", "xlnet")},
     **dict.fromkeys(("gpt2", "gptneo", "gptj", "gptneox", "codegen"), _GPT2),
     **dict.fromkeys(("roberta", "xlmroberta", "bart", "longformer", "camembert"), _ROBERTA),
     **dict.fromkeys(("llama", "codellama", "mistral", "mixtral"), _LLAMA),
@@ -84,8 +84,9 @@ def settings_from(config: dict[str, Any]) -> Settings:
     sides = {name: field(config, name, str, "right") for name in ("padding_side", "truncation_side")}
     if not set(sides.values()) <= {"left", "right"}:
         raise FormatError(f'A side must be "left" or "right": {sides}.')
+    roles: dict[str, Any] = {role: token_text(config.get(role)) for role in ROLES}
     return Settings(
-        **{role: token_text(config.get(role)) for role in ROLES},
+        **roles,
         **sides,
         model_max_length=int(longest) if 0 < longest < _UNLIMITED else None,
         chat_template=template,

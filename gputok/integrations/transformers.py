@@ -139,7 +139,7 @@ class GputokTokenizer(PreTrainedTokenizerBase):
         if wants_mask is False or (wants_mask is None and "attention_mask" not in self.model_input_names):
             del columns["attention_mask"]
         if given.get("return_length"):
-            columns["length"] = list(map(len, columns["input_ids"]))  # type: ignore[arg-type]
+            columns["length"] = list(map(len, columns["input_ids"]))
         if not is_batch and return_tensors is None and not given.get("return_overflowing_tokens"):
             columns = {name: values if name == "length" else values[0] for name, values in columns.items()}
         lazy = LazyColumns(

@@ -71,7 +71,7 @@ class Lockstep(NamedTuple):
                 continue
             symbols = bpe.alphabet.spell(text, start, stop, work, base)
             if symbols > SHORT:
-                symbols = bpe.merges.merge_long(work, base, symbols, 0, 0)
+                symbols = bpe.merges.merge_long(work, base, symbols)
                 misses[miss + COUNT] = bpe.alphabet.settle(text, start, work, base, symbols)
                 continue
             for k in range(LOCAL_INTS):

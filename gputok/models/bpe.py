@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gputok.errors import UnsupportedError
-from gputok.models.merging import Merges, build_merges, scramble
+from gputok.models.merging import Merges, build_merges
 from gputok.models.work import NO_UNKNOWN_TOKEN, BuiltModel, Unknowns, Work, build_unknowns, encoded_keys
-from gputok.runtime.language import BLOCK, I32, I64, U8, device, outlined
+from gputok.runtime.language import BLOCK, I32, U8, device, outlined
 from gputok.spec import BpeModel
 from gputok.stages import utf8
 from gputok.stages.stream import Stream
@@ -26,7 +26,6 @@ from gputok.unicode.charset import CODE_POINTS
 
 _CONTINUING, _FINAL = 1, 2
 _UTF8_BYTES = [*range(0xC0), *range(0xC2, 0xF5)]
-CHANCE, SEED, FIRST_BYTE, DROPOUT_WORDS = range(4)
 
 
 class ByteAlphabet(NamedTuple):
@@ -140,26 +139,13 @@ class Bpe(NamedTuple):
         token = self.unreachable.exact(stream.text, start, stop)
         if token != MISSING:
             return work.push(base, token, stop) - base
-        return self.merged(stream.text, start, stop, work, base, 0, 0)
+        return self.merged(stream.text, start, stop, work, base)
 
     @outlined
-    def merged(self, text: U8, start: int, stop: int, work: Work, base: int, chance: int, seed: int) -> int:
+    def merged(self, text: U8, start: int, stop: int, work: Work, base: int) -> int:
         count = self.alphabet.spell(text, start, stop, work, base)
-        count = self.merges.merge(work, base, count, chance, seed)
+        count = self.merges.merge(work, base, count)
         return self.alphabet.settle(text, start, work, base, count)
-
-
-class BpeDropout(NamedTuple):
-    """A piece's random numbers depend only on the seed and on where in the batch it is."""
-
-    bpe: Bpe
-    settings: I64
-
-    @device
-    def encode(self, stream: Stream, start: int, stop: int, work: Work, base: int) -> int:
-        place = self.settings[FIRST_BYTE] + stream.origin[start]
-        seed = scramble(self.settings[SEED] ^ scramble(place))
-        return self.bpe.merged(stream.text, start, stop, work, base, self.settings[CHANCE], seed)
 
 
 def _symbols(model: BpeModel, chars: str) -> list[list[int]]:

@@ -26,15 +26,12 @@ from gputok.runtime.language import (
     low_bits,
     lowest_bit,
     outlined,
-    shift_right,
     without_lowest_bit,
-    wrapping_mul,
 )
 from gputok.structures.key_index import KeyIndex, build_key_index
 from gputok.structures.tensors import table
 
 NO_MERGE = (1 << 24) - 1  # Above every rank.
-CERTAIN = 1 << 32  # A dropout chance of 1.
 _DEAD = -1
 LANE_BITS = 6
 SHORT = LOCAL_INTS - 1
@@ -53,11 +50,11 @@ class Merges(NamedTuple):
         return result >> 32, result & 0xFFFFFFFF
 
     @device
-    def merge(self, work: Work, base: int, count: int, chance: int, seed: int) -> int:
+    def merge(self, work: Work, base: int, count: int) -> int:
         """Merges the `count` symbols in `work` from `base` on, and returns how many are left."""
-        if count <= SHORT and not chance:
-            return self.merge_short(work, base, count) if count > 1 else count
-        return self.merge_long(work, base, count, chance, seed) if count > 1 else count
+        if count > SHORT:
+            return self.merge_long(work, base, count)
+        return self.merge_short(work, base, count) if count > 1 else count
 
     @device
     def merge_short(self, work: Work, base: int, count: int) -> int:
@@ -86,42 +83,22 @@ class Merges(NamedTuple):
         return gather_live(work, base, alive)
 
     @outlined
-    def merge_long(self, work: Work, base: int, count: int, chance: int, seed: int) -> int:
-        """O(n log n), by a tournament. With dropout, a skipped pair waits for the next merge.
-
-        A live symbol links to the next, and the last dead cell behind it links back to it.
-        """
-        ids, links, tournament = work.ids, work.links, Tournament(work, base, count)
+    def merge_long(self, work: Work, base: int, count: int) -> int:
+        """O(n log n), by a tournament."""
+        tournament = Tournament(work, base, count)
+        link_up(work, base, count)
         for k in range(count):
-            links[base + k] = k + 1
             work.ranks[base + k] = self.rank_after(work, base, k, count)
         for node in range(count - 1, 0, -1):
             work.keys[base + node] = tournament.contest(node)
-        skipped = 0  # One more than the last skipped pair, whose rank holds the one before.
         while work.keys[base + 1] >> 32 < NO_MERGE:
             at = work.keys[base + 1] & 0xFFFFFFFF
-            seed = scramble(seed) if chance else seed
-            if shift_right(seed, 32) < chance:
-                tournament.update(at, NO_MERGE + skipped)
-                skipped = at + 1
-                continue
-            while skipped:
-                waiting, skipped = skipped - 1, work.ranks[base + skipped - 1] - NO_MERGE
-                tournament.update(waiting, self.rank_after(work, base, waiting, count))
-            right = links[base + at]
-            following = links[base + right]
-            ids[base + at] = self.lookup_pair(ids[base + at], ids[base + right])[1]
-            ids[base + right], work.ends[base + at] = _DEAD, work.ends[base + right]
-            links[base + at], links[base + following - 1] = following, at
+            previous, right = join_linked(self, work, base, at)
             tournament.update(right, NO_MERGE)
             tournament.update(at, self.rank_after(work, base, at, count))
-            if at > 0:
-                previous = links[base + at - 1] if ids[base + at - 1] == _DEAD else at - 1
+            if at:
                 tournament.update(previous, self.rank_after(work, base, previous, count))
-        at, out = 0, base
-        while at < count:
-            at, out = links[base + at], work.push(out, ids[base + at], work.ends[base + at])
-        return out - base
+        return gather_linked(work, base, count)
 
     @outlined
     def rank_after(self, work: Work, base: int, at: int, count: int) -> int:
@@ -147,6 +124,33 @@ def gather_live(work: Work, base: int, alive: int) -> int:
     while alive:
         at, alive = base + lowest_bit(alive), without_lowest_bit(alive)
         out = work.push(out, work.ids[at], work.ends[at])
+    return out - base
+
+
+@device
+def link_up(work: Work, base: int, count: int) -> None:
+    """A live symbol links to the next, and the last dead cell behind it links back to it."""
+    for k in range(count):
+        work.links[base + k] = k + 1
+
+
+@device
+def join_linked(merges: Merges, work: Work, base: int, at: int) -> tuple[int, int]:
+    """Returns the symbol before, or -1, and the one absorbed."""
+    ids, links = work.ids, work.links
+    right = links[base + at]
+    following = links[base + right]
+    ids[base + at] = merges.lookup_pair(ids[base + at], ids[base + right])[1]
+    ids[base + right], work.ends[base + at] = _DEAD, work.ends[base + right]
+    links[base + at], links[base + following - 1] = following, at
+    return links[base + at - 1] if at and ids[base + at - 1] == _DEAD else at - 1, right
+
+
+@device
+def gather_linked(work: Work, base: int, count: int) -> int:
+    at, out = 0, base
+    while at < count:
+        at, out = work.links[base + at], work.push(out, work.ids[base + at], work.ends[base + at])
     return out - base
 
 
@@ -181,13 +185,6 @@ class Tournament(NamedTuple):
             if winner == self.work.keys[self.base + node]:
                 break
             self.work.keys[self.base + node], node = winner, node >> 1
-
-
-@device
-def scramble(state: int) -> int:
-    """The next state of a random generator; also a good hash."""
-    state = wrapping_mul(state ^ shift_right(state, 31) ^ 0x1B03738712FAD5C9, 0x5851F42D4C957F2D)
-    return wrapping_mul(state ^ shift_right(state, 29), 0x2545F4914F6CDD1D)
 
 
 def build_merges(merges: Sequence[tuple[int, int, int, int]]) -> Merges:

@@ -87,8 +87,8 @@ class _Compiler:
 
     def compile(self) -> Automata:
         class_of, classes = _partition(self.nfa)
-        symbols = [(sets, starts) for sets in classes for starts in (False, True)]
-        symbols += [(CONTINUATION, None)] * 2 + [(SKIPPED, None)] * 2  # type: ignore[list-item]
+        symbols: list[Any] = [(sets, starts) for sets in classes for starts in (False, True)]
+        symbols += [(CONTINUATION, None)] * 2 + [(SKIPPED, None)] * 2
         backward = _explore(0, symbols, self._read_backward, len(self.nfa.nodes))
         forward = _minimized(_explore(None, list(self.answers), self._read_forward, 0))
 

@@ -145,5 +145,5 @@ def build_reorder() -> Reorder:
 
 def build_compose() -> Compose:
     pairs = tables.compositions()
-    keys = [ord(first) << 21 | ord(second) for first, second in pairs]
+    keys = [ord(pair[0]) << 21 | ord(pair[1]) for pair in pairs]
     return Compose(_property_table(), build_key_index(keys), table([ord(char) for char in pairs.values()]))

@@ -66,7 +66,7 @@ class ByGrapheme(NamedTuple):
         while at < stop and not source.marks[at] & SKIP:
             found, end = self.next_part(source, at)
             spare, trust = _count_chars(source, at, end), source.marks[at] & TRUSTED
-            text_end = found + 1 if found == MISSING else self.darts.replacement_end(found)
+            text_end = found + 1 if found == MISSING else self.darts.ends[found]
             if found == text_end and inserted_at != MISSING and source.aligned:
                 for byte in range(inserted_at, min(out, job.limit)):
                     job.target.origin[byte] = source.origin[cursor]
@@ -165,7 +165,7 @@ class ByLongestKey(NamedTuple):
                     out = job.put_char(out, at, mark, at)
                     at, mark = at + utf8.char_size(source.text[at]), mark & ~ORIGIN | INSERTED
             else:
-                text_end = self.darts.replacement_end(found)
+                text_end = self.darts.ends[found]
                 blank &= text_end == found + 1 and texts[found] == _SPACE
                 out = job.put_text(out, texts, found, text_end, job.inherited(at), at)
             at = end

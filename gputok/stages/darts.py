@@ -13,7 +13,7 @@ import numpy as np
 
 from gputok.errors import FormatError
 from gputok.limits import MAX_GROWTH
-from gputok.runtime.language import I64, U8, device
+from gputok.runtime.language import I32, I64, U8, device
 from gputok.stages import utf8
 from gputok.structures.key_index import MISSING
 from gputok.structures.tensors import byte_table, table
@@ -31,15 +31,16 @@ def _offset(unit: Any) -> Any:
 
 class Darts(NamedTuple):
     units: I64
-    count: int
+    size: int
     replacements: U8
+    ends: I32  # For each byte of `replacements`, where its replacement ends.
     longest: int  # Bytes in the longest key.
 
     @device
     def lookup(self, text: U8, at: int, stop: int, shortest: bool) -> tuple[int, int]:
         """Where the replacement starts and the key ends, for the longest or the shortest key."""
         found, end, base = MISSING, at, _offset(self.units[0])
-        while at < stop and text[at] != 0 and base ^ text[at] < self.count:
+        while at < stop and text[at] != 0 and base ^ text[at] < self.size:
             index = base ^ text[at]
             unit = self.units[index]
             if unit & _LABEL != text[at]:
@@ -50,12 +51,6 @@ class Darts(NamedTuple):
                 if shortest:
                     break
         return found, end
-
-    @device
-    def replacement_end(self, start: int) -> int:
-        while self.replacements[start]:
-            start += 1
-        return start
 
 
 class Survey(NamedTuple):
@@ -69,9 +64,8 @@ def read_darts(data: bytes) -> Survey:
     """Parses a charsmap and checks every unit that a lookup can reach."""
     size = int.from_bytes(data[:4], "little")
     if not data:
-        return Survey(
-            Darts(table([0], np.int64), 0, byte_table(b""), 0), 1, frozenset(range(128)), frozenset()
-        )
+        empty = Darts(table([0], np.int64), 0, byte_table(b""), table([0]), 0)
+        return Survey(empty, 1, frozenset(range(128)), frozenset())
     if size < 4 or size % 4 or 4 + size > len(data):
         raise FormatError("The charsmap is corrupt: its trie does not fit in it.")
     units = np.frombuffer(data, "<u4", size // 4, 4).astype(np.int64)
@@ -89,20 +83,23 @@ def read_darts(data: bytes) -> Survey:
             raise FormatError(f"The charsmap is corrupt: a key is over {_MAX_KEY_BYTES} bytes long.")
         levels.append(nodes[np.isin(parents, bases[levels[-1]])])
 
-    growth, ends = 1.0, np.flatnonzero(texts == 0)
+    zeros = np.flatnonzero(texts == 0)
+    growth, ends = 1.0, zeros[np.searchsorted(zeros, np.arange(len(texts)))]
     for depth, level in enumerate(levels, 1):
         leaves = bases[level[units[level] & _ENDS_KEY != 0]]
         starts = units[leaves] & ~_VALUE if (leaves < len(units)).all() else np.array([len(texts)])
         if (starts >= len(texts)).any() or (texts[starts] & 0xC0 == 0x80).any():
             raise FormatError("The charsmap is corrupt: a key has no replacement.")
-        growth = max(growth, (ends[np.searchsorted(ends, starts)] - starts).max(initial=0) / depth)
+        growth = max(growth, (ends[starts] - starts).max(initial=0) / depth)
     if growth > MAX_GROWTH:
         raise FormatError(f"The charsmap makes text over {MAX_GROWTH} times longer.")
 
     inner = np.concatenate([levels[0][:0], *levels[1:]])
     before_ascii = np.isin(bases[levels[0]], (inner ^ labels[inner])[labels[inner] < 128])
     busy = labels[levels[0][before_ascii | (units[levels[0]] & _ENDS_KEY != 0)]]
-    darts = Darts(table(units, np.int64), len(units), byte_table(texts.tobytes()), len(levels) - 1)
+    darts = Darts(
+        table(units, np.int64), len(units), byte_table(texts.tobytes()), table(ends), len(levels) - 1
+    )
     plain = frozenset(range(128)) - frozenset(busy.tolist())
     return Survey(darts, growth, plain, frozenset(labels[inner].tolist()))
 

@@ -20,9 +20,9 @@ from gputok.stages.stream import (
 
 class TextRows(NamedTuple):
     data: U8
-    offsets: I64  # `count + 1` of them, not yet checked.
+    offsets: I64  # Not yet checked.
     trusted: U8  # If `has_trust`: 1 for each byte of `data` that a chat template wrote.
-    count: int
+    last: int  # The index of the last offset, which is the number of rows.
     size: int
     has_trust: int
 
@@ -33,12 +33,12 @@ class TextRows(NamedTuple):
 
     @device
     def is_sound(self, row: int) -> bool:
-        following = self.offsets[min(row + 1, self.count)]
+        following = self.offsets[min(row + 1, self.last)]
         return 0 <= self.offsets[0] <= self.offsets[row] <= following <= self.size
 
     @device
     def row_at(self, position: int) -> int:
-        low, high = 0, self.count
+        low, high = 0, self.last
         while low < high:
             middle = low + high + 1 >> 1
             if self.is_sound(middle) and self.marker(middle) <= position:
@@ -51,20 +51,20 @@ class TextRows(NamedTuple):
 @Kernel
 def load_text(item: int, rows: TextRows, stream: Stream) -> None:
     start = item * stream.tile
-    for row in range(start, min(start + stream.tile, rows.count + 1)):
+    for row in range(start, min(start + stream.tile, rows.last + 1)):
         if not rows.is_sound(row):
             stream.state[STATUS] = INVALID_OFFSETS
-    if not rows.is_sound(rows.count):
+    if not rows.is_sound(rows.last):
         return
-    length = rows.marker(rows.count) + 1
+    length = rows.marker(rows.last) + 1
     if length > stream.capacity:
         stream.state[STATUS] = OVERFLOW
         return
     if item == 0:
         stream.size[0] = length
     stop = min(start + stream.tile, length)
-    row = rows.row_at(start) if start < stop else rows.count + 1
-    while row <= rows.count and rows.is_sound(row) and rows.marker(row) < stop:
+    row = rows.row_at(start) if start < stop else rows.last + 1
+    while row <= rows.last and rows.is_sound(row) and rows.marker(row) < stop:
         _load_row(rows, row, stream, start, stop)
         row += 1
     if stream.aligned:
@@ -75,7 +75,7 @@ def load_text(item: int, rows: TextRows, stream: Stream) -> None:
 @device
 def _load_row(rows: TextRows, row: int, stream: Stream, start: int, stop: int) -> None:
     """Loads what lies in [start, stop) of a row and its ROW byte."""
-    marker, first, end = rows.marker(row), rows.offsets[row], rows.offsets[min(row + 1, rows.count)]
+    marker, first, end = rows.marker(row), rows.offsets[row], rows.offsets[min(row + 1, rows.last)]
     if marker >= start:
         stream.text[marker], stream.marks[marker] = ROW_BYTE, ROW
     shift = marker + 1 - first

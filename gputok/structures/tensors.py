@@ -8,7 +8,7 @@ import torch
 
 def table(values: Any, dtype: type = np.int32) -> torch.Tensor:
     """A flat CPU tensor in torch's own aligned memory. Never empty, so never a null pointer."""
-    array = np.asarray(values, dtype).reshape(-1)
+    array: np.ndarray = np.asarray(values, dtype).reshape(-1)
     tensor = torch.empty(max(array.size, 1), dtype=getattr(torch, array.dtype.name), device="cpu")
     tensor.numpy()[:] = array if array.size else 0
     return tensor

@@ -9,7 +9,7 @@ _BYTES = {ord(char): byte for byte, char in enumerate(BYTE_CHARS)}
 
 
 def spell(data: bytes) -> str:
-    return codecs.charmap_decode(data, "strict", BYTE_CHARS)[0]  # type: ignore[arg-type]
+    return codecs.charmap_decode(data, "strict", BYTE_CHARS)[0]
 
 
 def unspell(token: str) -> bytes | None:

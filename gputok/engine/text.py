@@ -70,3 +70,9 @@ class Text:
 
     def __repr__(self) -> str:
         return f"Text(rows={len(self)}, bytes={self._data.numel()}, device={self.device})"
+
+
+class TrustedText(Text):
+    """A rendered chat: `trusted` is 1 for each byte that the template itself wrote."""
+
+    trusted: torch.Tensor
