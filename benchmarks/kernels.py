@@ -20,7 +20,7 @@ def label(kernel_name: str, signature_or_arguments) -> str:
     first = signature_or_arguments[0]
     return (
         (first[0] if type(first) is tuple else type(first)).__name__
-        if kernel_name == "rewrite"
+        if kernel_name.startswith("rewrite")
         else kernel_name
     )
 

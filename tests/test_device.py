@@ -53,6 +53,7 @@ def test_every_kernel_assembles():
         "write_rows",
         "measure",
         "match_whole",
+        "rewrite_whole",
         "encode_serial",
         "gather_bytes",
     }

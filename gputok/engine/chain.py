@@ -13,6 +13,7 @@ from gputok.stages.added import Finder
 from gputok.stages.fragments import Fragmenter
 from gputok.stages.match import Matcher
 from gputok.stages.rewrite import add_rewrite
+from gputok.stages.rewrite_whole import rewrite_whole
 from gputok.stages.stream import Stream, new_stream
 
 
@@ -28,7 +29,10 @@ def add_stages(
             tables.add_to(program, stream)
         else:
             target = spare or new_stream(program, stream.capacity, stream.state, bool(stream.aligned))
-            add_rewrite(program, tables, stream, target)
+            if program.schedule.tile:
+                add_rewrite(program, tables, stream, target)
+            else:
+                program.add(rewrite_whole, 1, tables, stream, target)
             stream, spare = target, stream
     return stream
 

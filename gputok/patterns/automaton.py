@@ -93,7 +93,7 @@ class _Compiler:
         forward = _minimized(_explore(None, list(self.answers), self._read_forward, 0))
 
         # Answers that the forward automaton cannot tell apart become one.
-        distinct, renamed = _distinct_rows(np.vstack(forward).T)
+        distinct, renamed = distinct_rows(np.vstack(forward).T)
         forward = Machine(forward.next[:, distinct], forward.output[:, distinct])
         backward = _minimized(Machine(backward.next, renamed[backward.output]))
 
@@ -184,7 +184,7 @@ def _explore(start: Hashable, symbols: Sequence[Any], read: Callable[[Any, Any],
     return Machine(table[..., 0], table[..., 1])
 
 
-def _distinct_rows(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def distinct_rows(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The first row of each kind, and each row's kind, numbered in order of appearance."""
     kinds: dict[bytes, int] = {}
     kind = np.array([kinds.setdefault(row.tobytes(), len(kinds)) for row in table], np.int32)
@@ -193,10 +193,10 @@ def _distinct_rows(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _minimized(machine: Machine) -> Machine:
     """Merges the states that no input can tell apart."""
-    kept, group = _distinct_rows(machine.output)
+    kept, group = distinct_rows(machine.output)
     for _ in range(64):
         groups = len(kept)
-        kept, group = _distinct_rows(np.column_stack([group, group[machine.next]]))
+        kept, group = distinct_rows(np.column_stack([group, group[machine.next]]))
         if len(kept) == groups:
             return Machine(group[machine.next[kept]], machine.output[kept])
     return machine  # A long counter, such as x{1,500}, which has nothing to gain.

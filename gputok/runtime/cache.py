@@ -17,7 +17,7 @@ from pathlib import Path
 
 from gputok.runtime import host
 
-_COMPILER_FILES = ("calls.py", "compiler.py", "host.py", "language.py", "lowering.py", "signature.py")
+_COMPILER_FILES = ("calls", "compiler", "host", "lanes", "language", "lowering", "signature")
 
 
 def folder() -> Path:
@@ -56,7 +56,7 @@ def _store(path: Path, content: bytes) -> None:
 
 @functools.cache
 def _toolchain() -> str:
-    sources = b"".join(Path(__file__).with_name(name).read_bytes() for name in _COMPILER_FILES)
+    sources = b"".join(Path(__file__).with_stem(name).read_bytes() for name in _COMPILER_FILES)
     versions = metadata.version("numba"), metadata.version("llvmlite"), sys.version_info[:2]
     return repr((hashlib.sha256(sources).hexdigest(), versions, sys.platform, host.processor()))
 

@@ -10,7 +10,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from gputok.errors import DeviceError
-from gputok.runtime import calls, host
+from gputok.runtime import calls, host, lanes  # noqa: F401  Importing `lanes` registers it.
 from gputok.runtime import signature as layout
 from gputok.runtime.language import host_memory
 from gputok.runtime.lowering import WORD, Pointer

@@ -16,8 +16,10 @@ I32: TypeAlias = Any
 I64: TypeAlias = Any
 F64: TypeAlias = Any
 Ints: TypeAlias = Any  # Any integer type: the kernel is compiled once for each.
+Lanes: TypeAlias = Any  # LANES bytes, with `&` and `|`. An int stands for itself in every lane. CPU only.
 
 BLOCK = 64  # Bytes that one `block_...` intrinsic tests.
+LANES = 32
 LOCAL_INTS = 64
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -50,6 +52,26 @@ def block_has(pointer: U8, index: int, bits: int) -> int:
 
 def block_between(pointer: U8, index: int, low: int, high: int) -> int:
     """Bit k says whether `low <= pointer[index + k] <= high`. `index` is a multiple of BLOCK."""
+
+
+def load_lanes(pointer: U8, index: int) -> Lanes:
+    """The bytes that start at `pointer[index]`."""
+
+
+def store_lanes(pointer: U8, index: int, lanes: Lanes) -> None:
+    """Writes them, starting at `pointer[index]`."""
+
+
+def pick(condition: Lanes, if_set: Lanes, if_zero: Lanes) -> Lanes:
+    """A conditional in each lane."""
+
+
+def set_lanes(lanes: Lanes) -> int:
+    """Bit k says whether lane k is not zero."""
+
+
+def translate(table: U8, lanes: Lanes) -> Lanes:
+    """`table[byte]` for each byte that is ASCII, and 0 for the others."""
 
 
 def least_of_16(pointer: I32, index: int) -> int:

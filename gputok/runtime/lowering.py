@@ -54,9 +54,9 @@ class Call:
     def pointer(self) -> Pointer:
         return self.signature.args[0]
 
-    def address(self, kind: Any = None) -> Any:
-        """The address of `arguments[0][arguments[1]]`, where a value of `kind` is accessed."""
-        builder, (pointer, index) = self.builder, self.arguments[:2]
+    def address(self, kind: Any = None, index: Any = None) -> Any:
+        """Where a value of `kind` is accessed: at `arguments[0][index]`, by default `arguments[1]`."""
+        builder, pointer, index = self.builder, self.arguments[0], index or self.arguments[1]
         element = self.context.get_value_type(self.pointer.dtype)
         kind = kind or element
         address = builder.gep(builder.extract_value(pointer, 0), [index])
@@ -88,15 +88,18 @@ class Call:
     def block(self) -> Any:
         return self.builder.load(self.address(ir.VectorType(BYTE, language.BLOCK)), align=16)
 
-    def splat(self, value: Any) -> Any:
-        """A block that holds the low byte of `value` in every lane."""
-        empty = ir.VectorType(BYTE, language.BLOCK)(None)
+    def splat(self, value: Any, size: int = language.BLOCK) -> Any:
+        """A vector that holds the low byte of `value` in every lane."""
+        empty = ir.VectorType(BYTE, size)(None)
         first = self.builder.insert_element(empty, self.builder.trunc(value, BYTE), INT(0))
-        return self.builder.shuffle_vector(first, empty, ir.VectorType(INT, language.BLOCK)(None))
+        return self.builder.shuffle_vector(first, empty, ir.VectorType(INT, size)(None))
 
 
-def lowers(function: Any, result: Any = types.int64) -> Callable[[Any], None]:
-    """Registers the decorated body for `function`. `result` is a type, or finds one."""
+def lowers(function: Any, result: Any = types.int64, *first: Any) -> Callable[[Any], None]:
+    """Registers the decorated body for `function`. `result` is a type, or finds one.
+
+    For an operator, `first` is the class of the first operand's type.
+    """
 
     def register(body: Callable[[Call], Any]) -> None:
         @infer_global(function)
@@ -109,19 +112,18 @@ def lowers(function: Any, result: Any = types.int64) -> Callable[[Any], None]:
             value = body(Call(context, builder, signature, arguments))
             return context.get_dummy_value() if signature.return_type == types.none else value
 
-        first = [Pointer] if function in (operator.getitem, operator.setitem) else []
         lower_builtin(function, *first, types.VarArg(types.Any))(lower)
 
     return register
 
 
-@lowers(operator.getitem, lambda base, _: base.loaded if isinstance(base, Pointer) else None)
+@lowers(operator.getitem, lambda base, _: base.loaded if isinstance(base, Pointer) else None, Pointer)
 def _load(call: Call) -> Any:
     value = call.builder.load(call.address())
     return call.context.cast(call.builder, value, call.pointer.dtype, call.pointer.loaded)
 
 
-@lowers(operator.setitem, lambda base, *_: types.none if isinstance(base, Pointer) else None)
+@lowers(operator.setitem, lambda base, *_: types.none if isinstance(base, Pointer) else None, Pointer)
 def _store(call: Call) -> None:
     given = call.signature.args[2]
     given = given if isinstance(given, types.Float) else types.int64

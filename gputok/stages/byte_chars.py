@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from gputok.runtime.language import I32, device
+from gputok.runtime.language import I32, U8, device
 from gputok.stages import utf8
-from gputok.stages.rewrite import Job
+from gputok.stages.rewrite import Job, build_glides
 from gputok.stages.stream import START, Stream
 from gputok.structures.tensors import table
 from gputok.unicode.byte_chars import BYTE_CHARS
@@ -12,6 +12,7 @@ from gputok.unicode.byte_chars import BYTE_CHARS
 
 class Speller(NamedTuple):
     codes: I32
+    glides: U8
 
     @device
     def restarts(self, source: Stream, at: int) -> bool:
@@ -27,4 +28,4 @@ class Speller(NamedTuple):
 
 
 def build_speller() -> Speller:
-    return Speller(table([ord(char) for char in BYTE_CHARS]))
+    return Speller(table([ord(char) for char in BYTE_CHARS]), build_glides(dict(enumerate(BYTE_CHARS))))

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gputok.runtime.language import I32, device
+from gputok.runtime.language import I32, U8, device
 from gputok.stages import utf8
-from gputok.stages.rewrite import INSERTED, Job
+from gputok.stages.rewrite import ASCII_KEPT, INSERTED, Job, build_glides
 from gputok.stages.stream import ALIGNMENT, SKIP, Stream
 from gputok.structures.char_table import CharTable, build_char_table
 from gputok.structures.key_index import MISSING, KeyIndex, build_key_index
@@ -44,6 +44,7 @@ def _next_original(source: Stream, at: int) -> int:
 
 
 class Reorder(NamedTuple):
+    glides: U8
     properties: CharTable
 
     @device
@@ -76,6 +77,7 @@ class Reorder(NamedTuple):
 
 
 class Compose(NamedTuple):
+    glides: U8
     properties: CharTable
     pairs: KeyIndex  # Of `first << 21 | second`.
     composed: I32
@@ -140,10 +142,11 @@ def _property_table() -> CharTable:
 
 
 def build_reorder() -> Reorder:
-    return Reorder(_property_table())
+    return Reorder(build_glides(ASCII_KEPT), _property_table())
 
 
 def build_compose() -> Compose:
     pairs = tables.compositions()
     keys = [ord(pair[0]) << 21 | ord(pair[1]) for pair in pairs]
-    return Compose(_property_table(), build_key_index(keys), table([ord(char) for char in pairs.values()]))
+    composed = table([ord(char) for char in pairs.values()])
+    return Compose(build_glides(ASCII_KEPT), _property_table(), build_key_index(keys), composed)

@@ -8,7 +8,7 @@ import numpy as np
 from gputok.runtime.language import I32, I64, U8, device, load_word, low_bits
 from gputok.spec import Prepend
 from gputok.stages import utf8
-from gputok.stages.rewrite import Job, build_shortcuts, leads_without
+from gputok.stages.rewrite import Job, build_glides, build_shortcuts, leads_without
 from gputok.stages.stream import ORIGIN, SKIP, START, Stream
 from gputok.structures.char_table import CharTable, build_char_table
 from gputok.structures.tensors import byte_table, ends_of, table
@@ -22,6 +22,7 @@ class CharMap(NamedTuple):
     offsets: I32  # Entry k is texts[offsets[k] : offsets[k + 1]].
     texts: U8
     shortcuts: I64
+    glides: U8
     unless_present: int
     first_only: int
 
@@ -64,13 +65,13 @@ def build_char_map(mapping: Mapping[int, str], prefix: Prepend | None) -> CharMa
     entries = np.full(CODE_POINTS, _UNCHANGED, np.int32)
     entries[list(mapping)] = [distinct[text] for text in mapping.values()]
     texts = [text.encode() for text in (prefix.text, *distinct)]
+    of_ascii = {code: mapping.get(code, chr(code)) for code in range(128)}
     return CharMap(
         entries=build_char_table(entries),
         offsets=table(ends_of([len(text) for text in texts])),
         texts=byte_table(b"".join(texts)),
-        shortcuts=build_shortcuts(
-            {code: mapping.get(code, chr(code)) for code in range(128)}, leads_without(entries)
-        ),
+        shortcuts=build_shortcuts(of_ascii, leads_without(entries)),
+        glides=build_glides(of_ascii),
         unless_present=prefix.unless_present,
         first_only=prefix.first_only,
     )

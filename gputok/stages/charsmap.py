@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from gputok.runtime.language import I64, device
+from gputok.runtime.language import I64, U8, device
 from gputok.spec import LongestCharsmap, Pattern
 from gputok.stages import utf8
 from gputok.stages.darts import Darts, Survey, key_openers
 from gputok.stages.match import IN_MATCH, MATCH_BEGINS
-from gputok.stages.rewrite import INSERTED, Job, build_shortcuts
+from gputok.stages.rewrite import INSERTED, Job, build_glides, build_shortcuts
 from gputok.stages.stream import NOTE_B, ORIGIN, SKIP, TRUSTED, Stream
 from gputok.structures.char_table import CharTable, build_char_table
 from gputok.structures.key_index import MISSING
@@ -50,6 +50,7 @@ class ByGrapheme(NamedTuple):
 
     darts: Darts
     shortcuts: I64
+    glides: U8
 
     @device
     def restarts(self, source: Stream, at: int) -> bool:
@@ -118,6 +119,7 @@ class ByLongestKey(NamedTuple):
     protected: Trie
     openers: CharTable  # 1 for each character that may start a key or a protected piece.
     shortcuts: I64
+    glides: U8
     longest_protected: int
     space_before: int
     space_after: int
@@ -181,19 +183,21 @@ class ByLongestKey(NamedTuple):
 
 
 def build_by_grapheme(survey: Survey) -> ByGrapheme:
-    return ByGrapheme(survey.darts, build_shortcuts({byte: chr(byte) for byte in survey.plain}))
+    plain = {byte: chr(byte) for byte in survey.plain}
+    return ByGrapheme(survey.darts, build_shortcuts(plain), build_glides(plain))
 
 
 def build_by_longest_key(survey: Survey, step: LongestCharsmap) -> ByLongestKey:
     protected = [piece.encode() for piece in step.protected]
-    plain = survey.plain - {piece[0] for piece in protected}
+    plain = {byte: chr(byte) for byte in survey.plain - {piece[0] for piece in protected}}
     openers = key_openers(survey.darts)
     openers[[ord(piece[0]) for piece in step.protected]] = 1
     return ByLongestKey(
         darts=survey.darts,
         protected=build_trie(dict.fromkeys(protected, 0)),
         openers=build_char_table(openers),
-        shortcuts=build_shortcuts({byte: chr(byte) for byte in plain}),
+        shortcuts=build_shortcuts(plain),
+        glides=build_glides(plain),
         longest_protected=max(map(len, protected), default=0),
         space_before=step.dummy_space == "before",
         space_after=step.dummy_space == "after",

@@ -11,7 +11,15 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 
-from gputok.patterns.automaton import BEGINS, CONTINUATION, INSIDE, SKIPPED, Machine, compile_pattern
+from gputok.patterns.automaton import (
+    BEGINS,
+    CONTINUATION,
+    INSIDE,
+    SKIPPED,
+    Automata,
+    Machine,
+    compile_pattern,
+)
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import (
     BLOCK,
@@ -26,6 +34,7 @@ from gputok.runtime.language import (
 from gputok.runtime.schedule import Program
 from gputok.spec import Behavior, Pattern
 from gputok.stages import utf8
+from gputok.stages.match_whole import PairMatcher, build_pair_matcher
 from gputok.stages.stream import NOTE_A, NOTE_B, SKIP, SLACK, START, Stream
 from gputok.structures.char_table import CharTable, build_char_table
 from gputok.structures.tensors import table
@@ -35,6 +44,7 @@ _FIND_SHIFT = 5
 assert (BEGINS, INSIDE) == (START, SKIP) == (MATCH_BEGINS >> _FIND_SHIFT, IN_MATCH >> _FIND_SHIFT)
 
 _UNKNOWN = -1
+_NEAR = 8
 
 
 class Scanner(NamedTuple):
@@ -61,35 +71,24 @@ class Scanner(NamedTuple):
 
     @device
     def state_at(self, codes: I16, first: int, stop: int, step: int) -> int:
-        """The state on reaching `stop`, if a symbol from `first` on settles it."""
+        """The state on reaching `stop`, if the symbols from `first` on settle it."""
         at = stop
         while at != first:
             at -= step
             if self.resets[codes[at]] != _UNKNOWN:
                 return self.peek(0, codes, at, stop, step)
+            if (stop - at) * step == _NEAR and self.is_settled(codes, at, stop, step):
+                return self.peek(0, codes, at, stop, step)
         return _UNKNOWN
 
     @device
-    def scan_whole(self, codes: I16, first: int, count: int, step: int) -> None:
-        """Six stretches at once, since each step waits for the load before it."""
-        span = count // 6 * step
-        a = 0
-        b = max(self.state_at(codes, first, first + span, step), 0)
-        c = max(self.state_at(codes, first, first + 2 * span, step), 0)
-        d = max(self.state_at(codes, first, first + 3 * span, step), 0)
-        e = max(self.state_at(codes, first, first + 4 * span, step), 0)
-        f = max(self.state_at(codes, first, first + 5 * span, step), 0)
-        at = first
-        while at != first + span:
-            a = self.step_over(a, codes, at)
-            b = self.step_over(b, codes, at + span)
-            c = self.step_over(c, codes, at + 2 * span)
-            d = self.step_over(d, codes, at + 3 * span)
-            e = self.step_over(e, codes, at + 4 * span)
-            f = self.step_over(f, codes, at + 5 * span)
-            at += step
-        for at in range(first + 6 * span, first + count * step, step):
-            f = self.step_over(f, codes, at)
+    def is_settled(self, codes: I16, at: int, stop: int, step: int) -> bool:
+        """Whether these symbols lead every state to the same one, though none does so alone."""
+        after = self.peek(0, codes, at, stop, step)
+        for state in range(1, self.states):
+            if self.peek(state * self.symbols, codes, at, stop, step) != after:
+                return False
+        return True
 
 
 class Relay(NamedTuple):
@@ -121,7 +120,7 @@ class Relay(NamedTuple):
         return state
 
 
-class Matcher(NamedTuple):
+class Scanners(NamedTuple):
     columns: CharTable
     backward: Scanner
     forward: Scanner
@@ -140,74 +139,65 @@ class Matcher(NamedTuple):
                 if not stream.marks[at] & SKIP:
                     codes[at] += 2 * (self.columns.get(utf8.decode(stream.text, at)[0]) - CONTINUATION)
 
+
+class Matcher(NamedTuple):
+    scanners: Scanners
+    paired: PairMatcher | None
+
     def add_to(self, program: Program, stream: Stream) -> None:
+        if self.paired and not program.schedule.tile:
+            return self.paired.add_to(program, stream)
+        scanners = self.scanners
         codes = program.shared("codes", stream.capacity + SLACK, torch.int16)
-        if not program.schedule.tile:
-            program.add(match_whole, 1, self, stream, codes)
-            return
         backward, forward = (
             Relay(
                 program.shared(f"{name} exits", stream.tiles, torch.int32),
                 program.shared(f"{name} effects", stream.tiles * scanner.states, torch.int32),
             )
-            for name, scanner in (("backward", self.backward), ("forward", self.forward))
+            for name, scanner in (("backward", scanners.backward), ("forward", scanners.forward))
         )
-        program.add(match_classify, stream.tiles, self, stream, codes, backward)
-        program.add(match_backward, stream.tiles, self, stream, codes, backward, forward)
-        program.add(match_forward, stream.tiles, self, stream, codes, forward)
-
-
-@device
-def _apply(stream: Stream, codes: I16, start: int, stop: int) -> None:
-    for at in range(start, stop):
-        mark = stream.marks[at]
-        stream.marks[at] = mark if mark & SKIP else mark & ~(NOTE_A | NOTE_B) | codes[at]
+        program.add(match_classify, stream.tiles, scanners, stream, codes, backward)
+        program.add(match_backward, stream.tiles, scanners, stream, codes, backward, forward)
+        program.add(match_forward, stream.tiles, scanners, stream, codes, forward)
 
 
 @Kernel
-def match_whole(item: int, matcher: Matcher, stream: Stream, codes: I16) -> None:
-    length = stream.length()
-    matcher.classify(stream, codes, 0, length)
-    matcher.backward.scan_whole(codes, length - 1, length, -1)
-    matcher.forward.scan_whole(codes, 0, length, 1)
-    _apply(stream, codes, 0, length)
-
-
-@Kernel
-def match_classify(item: int, matcher: Matcher, stream: Stream, codes: I16, relay: Relay) -> None:
+def match_classify(item: int, scanners: Scanners, stream: Stream, codes: I16, relay: Relay) -> None:
     start, stop = stream.bounds(item)
     if start < stop:
-        matcher.classify(stream, codes, start, stop)
-        relay.record(matcher.backward, codes, item, stop - 1, start - 1)
+        scanners.classify(stream, codes, start, stop)
+        relay.record(scanners.backward, codes, item, stop - 1, start - 1)
 
 
 @Kernel
 def match_backward(
-    item: int, matcher: Matcher, stream: Stream, codes: I16, relay: Relay, onward: Relay
+    item: int, scanners: Scanners, stream: Stream, codes: I16, relay: Relay, onward: Relay
 ) -> None:
     start, stop = stream.bounds(item)
     if start < stop:
-        state = relay.entry(matcher.backward, item, -1) if stop < stream.length() else 0
+        state = relay.entry(scanners.backward, item, -1) if stop < stream.length() else 0
         for at in range(stop - 1, start - 1, -1):
-            state = matcher.backward.step_over(state, codes, at)
-        onward.record(matcher.forward, codes, item, start, stop)
+            state = scanners.backward.step_over(state, codes, at)
+        onward.record(scanners.forward, codes, item, start, stop)
 
 
 @Kernel
-def match_forward(item: int, matcher: Matcher, stream: Stream, codes: I16, relay: Relay) -> None:
+def match_forward(item: int, scanners: Scanners, stream: Stream, codes: I16, relay: Relay) -> None:
     start, stop = stream.bounds(item)
     if start < stop:
-        state = relay.entry(matcher.forward, item, 1) if start else 0
+        state = relay.entry(scanners.forward, item, 1) if start else 0
         for at in range(start, stop):
-            state = matcher.forward.step_over(state, codes, at)
-        _apply(stream, codes, start, stop)
+            state = scanners.forward.step_over(state, codes, at)
+            mark = stream.marks[at]
+            stream.marks[at] = mark if mark & SKIP else mark & ~(NOTE_A | NOTE_B) | codes[at]
 
 
 def build_matcher(pattern: Pattern, behavior: Behavior | Literal["find"], invert: bool = False) -> Matcher:
     columns, backward, forward = compile_pattern(pattern, behavior, invert)
     if behavior == "find":
         forward = Machine(forward.next, forward.output << _FIND_SHIFT)
-    return Matcher(build_char_table(columns), _scanner(backward), _scanner(forward))
+    scanners = Scanners(build_char_table(columns), _scanner(backward), _scanner(forward))
+    return Matcher(scanners, build_pair_matcher(Automata(columns, backward, forward)))
 
 
 def _scanner(machine: Machine) -> Scanner:

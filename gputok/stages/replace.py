@@ -5,12 +5,13 @@ from typing import NamedTuple
 from gputok.runtime.language import U8, device
 from gputok.stages import utf8
 from gputok.stages.match import IN_MATCH, MATCH_BEGINS
-from gputok.stages.rewrite import Job
+from gputok.stages.rewrite import ASCII_KEPT, Job, build_glides
 from gputok.stages.stream import SKIP, Stream
 from gputok.structures.tensors import byte_table
 
 
 class Replacer(NamedTuple):
+    glides: U8
     content: U8
     size: int
 
@@ -31,4 +32,4 @@ class Replacer(NamedTuple):
 
 
 def build_replacer(content: str) -> Replacer:
-    return Replacer(byte_table(content.encode()), len(content.encode()))
+    return Replacer(build_glides(ASCII_KEPT), byte_table(content.encode()), len(content.encode()))

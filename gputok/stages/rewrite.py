@@ -1,15 +1,14 @@
 """The frame of every stage that changes the text: count, prefix sum, write.
 
-A rule is a NamedTuple of tables with two methods:
+A rule is a NamedTuple of tables with a `glides` table, from `build_glides`, and two methods:
 
     restarts(source, at)        can work begin at this character, in the middle of a piece?
     rewrite(job, at, stop, out) writes what some text from `at` becomes; returns the new at, out
 
-A tile does everything from its first restart to the next tile's. With one tile, as on the CPU,
-nothing needs counting first.
+A tile does everything from its first restart to the next tile's.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +24,7 @@ from gputok.structures.tensors import table
 
 INSERTED = NOTE_A  # On each character but the first of what one character or key became.
 SLOW = 0  # In a shortcut table: this byte needs the rule's full attention.
+ASCII_KEPT = {byte: chr(byte) for byte in range(128)}
 
 
 class Job(NamedTuple):
@@ -122,6 +122,12 @@ def build_shortcuts(replacements: dict[int, str], kept_leads: Iterable[int] = ()
     return table(shortcuts, np.int64)
 
 
+def build_glides(replacements: Mapping[int, str]) -> torch.Tensor:
+    """What each ASCII byte becomes among others like it, if that is one ASCII byte; otherwise 0."""
+    texts = (replacements.get(byte, "") for byte in range(128))
+    return table([ord(text) if len(text) == 1 and text.isascii() else 0 for text in texts], np.uint8)
+
+
 def leads_without(busy: np.ndarray) -> list[int]:
     """The first bytes that start no character with a nonzero value in `busy`."""
     starts = [
@@ -134,12 +140,31 @@ def leads_without(busy: np.ndarray) -> list[int]:
 
 
 @device
-def _next_restart(rule: Any, source: Stream, at: int, stop: int) -> int:
+def next_restart(rule: Any, source: Stream, at: int, stop: int) -> int:
     while at < stop and not source.marks[at] & SKIP and not source.opens_piece(at):
         if not utf8.is_continuation(source.text[at]) and rule.restarts(source, at):
             break
         at += 1
     return at
+
+
+@device
+def run_rule(rule: Any, job: Job, at: int, end: int, out: int) -> tuple[int, int]:
+    """From one restart to another."""
+    source = job.source
+    while at < end:
+        if source.marks[at] & SKIP:
+            at, out = at + 1, job.put(out, source.text[at], 1, source.marks[at], at)
+        else:
+            at, out = rule.rewrite(job, at, end, out)
+    return at, out
+
+
+@device
+def finish(target: Stream, size: int) -> None:
+    target.size[0] = size
+    if size > target.capacity:
+        target.state[STATUS] = OVERFLOW
 
 
 @Kernel
@@ -148,28 +173,18 @@ def rewrite(
 ) -> None:
     length = source.length()
     start, stop = source.bounds(item)
-    at = _next_restart(rule, source, start, stop)
-    out, limit = 0, 0 if counting else target.capacity
-    if not counting and source.tile < source.capacity:
-        out, limit = sums[item] - counts[item], min(limit, sums[item])
-    job = Job(source, target, limit)
-    end = _next_restart(rule, source, stop, length) if at < stop else at
-    while at < end:
-        if source.marks[at] & SKIP:
-            at, out = at + 1, job.put(out, source.text[at], 1, source.marks[at], at)
-        else:
-            at, out = rule.rewrite(job, at, end, out)
+    at = next_restart(rule, source, start, stop)
+    end = next_restart(rule, source, stop, length) if at < stop else at
+    out, limit = (0, 0) if counting else (sums[item] - counts[item], min(target.capacity, sums[item]))
+    out = run_rule(rule, Job(source, target, limit), at, end, out)[1]
     if counting:
         counts[item] = out
     elif start < stop == length:
-        target.size[0] = out
-        if out > target.capacity:
-            target.state[STATUS] = OVERFLOW
+        finish(target, out)
 
 
 def add_rewrite(program: Program, rule: Any, source: Stream, target: Stream) -> None:
     sums, counts = (program.shared(name, source.tiles, torch.int64) for name in ("sums", "counts"))
-    if source.tiles > 1:
-        program.add(rewrite, source.tiles, rule, source, target, sums, counts, True)
-        program.add_prefix_sum(counts, sums)
+    program.add(rewrite, source.tiles, rule, source, target, sums, counts, True)
+    program.add_prefix_sum(counts, sums)
     program.add(rewrite, source.tiles, rule, source, target, sums, counts, False)

@@ -7,11 +7,11 @@ Spaces that the charsmap put inside one replacement are INSERTED, and share the 
 
 from typing import NamedTuple
 
-from gputok.runtime.language import BLOCK, I64, block_between, block_has, device, lowest_bit
+from gputok.runtime.language import BLOCK, I64, U8, block_between, block_has, device, lowest_bit
 from gputok.spec import CollapseSpaces
 from gputok.stages import utf8
 from gputok.stages.charsmap import DUMMY
-from gputok.stages.rewrite import INSERTED, Job, build_shortcuts
+from gputok.stages.rewrite import ASCII_KEPT, INSERTED, Job, build_glides, build_shortcuts
 from gputok.stages.stream import SKIP, Stream
 
 _SPACE = 0x20
@@ -19,6 +19,7 @@ _SPACE = 0x20
 
 class Collapser(NamedTuple):
     shortcuts: I64
+    glides: U8
     space: int  # What a space becomes, as a word. The same character in the text is trimmed too.
     size: int
     space_before: int
@@ -79,9 +80,8 @@ class Collapser(NamedTuple):
 def build_collapser(step: CollapseSpaces) -> Collapser:
     space = step.space.encode()
     return Collapser(
-        shortcuts=build_shortcuts(
-            {byte: chr(byte) for byte in range(128)} | {_SPACE: step.space}, range(0xC2, 0xF5)
-        ),
+        shortcuts=build_shortcuts(ASCII_KEPT | {_SPACE: step.space}, range(0xC2, 0xF5)),
+        glides=build_glides(ASCII_KEPT | {_SPACE: ""}),
         space=int.from_bytes(space, "little"),
         size=len(space),
         space_before=step.dummy_space == "before",
