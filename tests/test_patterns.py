@@ -10,6 +10,7 @@ from tokenizers import Regex, models, normalizers, pre_tokenizers
 from gputok import GputokError, Tokenizer, UnsupportedError
 from gputok.patterns.automaton import compile_pattern
 from gputok.spec import Pattern
+from gputok.stages.match import build_matcher
 from tests import trained
 from tests.helpers import assert_like_tokenizers, assert_rows, on, twin_of
 from tests.test_random_pipelines import BEHAVIORS
@@ -151,6 +152,24 @@ def test_runs_that_cross_many_tiles(pattern, schedule):
         tok,
         reference,
         [" " * 700, " " * 700 + "\n ", "7" * 1000, "x" + "7" * 701 + "x", "a" * 601, "a" * 600 + "b"],
+    )
+
+
+@pytest.mark.parametrize("pattern", [r"\s*\n", r"\d{1,3}", r"(?=(\d{3})+(?!\d))", r"a+b|a", trained.CL100K])
+def test_stretches_that_guess_their_state_wrongly(pattern):
+    rng = random.Random(0)
+    runs = (char * rng.choice([1, 2, 9, 300, 3000]) for char in rng.choices("aab 7\né", k=150))
+    reference, tok = twin_of(splitter(pattern), "checked")
+    assert_like_tokenizers(tok, reference, ["".join(runs)])
+
+
+def test_a_pattern_with_too_many_classes_for_pairs():
+    letters = [chr(code) for code in range(0x4E00, 0x4E50)]
+    pattern = "|".join(map("".join, zip(letters, letters[1:])))
+    assert build_matcher(Pattern(pattern), "isolated").paired is None
+    reference, tok = twin_of(splitter(pattern))
+    assert_like_tokenizers(
+        tok, reference, ["".join(letters), "".join(random.Random(0).choices(letters, k=9999))]
     )
 
 

@@ -99,6 +99,18 @@ def test_processes_share_a_cold_cache(folder):
     assert len(list(folder.iterdir())) == 1
 
 
+_WITHOUT_VECTORS = """
+from gputok.runtime import host
+host.processor = lambda: ("generic", "")
+from tests import helpers, texts, trained
+helpers.assert_like_tokenizers(trained.load("bert"), trained.reference("bert"), texts.TRICKY, False)
+"""
+
+
+def test_a_processor_without_avx2():
+    subprocess.run([sys.executable, "-c", _WITHOUT_VECTORS], check=True, cwd=Path(__file__).parent.parent)
+
+
 def test_eight_threads_with_different_options(schedule):
     tok = on(schedule, trained.load("roberta"))
     options = [

@@ -16,8 +16,8 @@ from gputok.stages.stream import OVERFLOW, STATUS
 
 Result = TypeVar("Result")
 
-# Characters in a chunk. On an EPYC with 1 MiB of L2, 64 Ki and 512 Ki were both slower.
-CHUNK_WEIGHT = 1 << 17
+# Characters in a chunk. On an EPYC with 512 KiB of L2, half this was 6% slower, and twice no faster.
+CHUNK_WEIGHT = 1 << 18
 _CAPACITY = 4 * 2 * CHUNK_WEIGHT + 1024  # Pages that a chunk does not touch cost nothing.
 
 

@@ -1,15 +1,30 @@
 """Makes the tensors that tables are built of."""
 
+import contextlib
+import mmap
 from typing import Any
 
 import numpy as np
 import torch
 
+_HUGE_PAGE = 1 << 21
+
+
+def _memory(size: int) -> torch.Tensor:
+    """A large table is probed at random, and with small pages most probes would miss the TLB."""
+    if size < _HUGE_PAGE // 8 or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
+    pages = mmap.mmap(-1, (size + 2 * _HUGE_PAGE - 1) & -_HUGE_PAGE, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # A kernel without huge pages.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    start = -np.frombuffer(pages, np.uint8).ctypes.data % _HUGE_PAGE
+    return torch.frombuffer(pages, dtype=torch.uint8, count=size, offset=start)
+
 
 def table(values: Any, dtype: type = np.int32) -> torch.Tensor:
-    """A flat CPU tensor in torch's own aligned memory. Never empty, so never a null pointer."""
+    """A flat CPU tensor, aligned to a cache line. Never empty, so never a null pointer."""
     array: np.ndarray = np.asarray(values, dtype).reshape(-1)
-    tensor = torch.empty(max(array.size, 1), dtype=getattr(torch, array.dtype.name), device="cpu")
+    tensor = _memory(max(array.nbytes, array.itemsize)).view(getattr(torch, array.dtype.name))
     tensor.numpy()[:] = array if array.size else 0
     return tensor
 
