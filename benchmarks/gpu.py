@@ -18,7 +18,7 @@ FIXED = {"padding": "max_length", "max_length": 128}
 def counts(data: Path, names) -> dict[str, Table]:
     """From the CUDA schedule run on the CPU. A work item's length is its memory accesses."""
     calls, stages, runs = [], {}, []
-    english = Text.from_strings([text[:16_000] for text in corpus(data, "english")[1][:128]])
+    english = Text.from_strings(corpus(data, "english")[1][:128])
     for name in names:
         tok = on_schedule(load(data, name), schedule := CheckedSchedule())
         tok(english, **FIXED)
@@ -66,6 +66,7 @@ def on_device(data: Path, names) -> Table:
     batch = Text.from_strings([text[:500] for text in texts[:64]]).to("cuda")
     for name in names:
         tok = load(data, name, "cuda")
+        assert torch.equal(tok.encode_batch(resident).ids.cpu(), tok.to("cpu").encode_batch(texts).ids)
 
         def timed(work):
             return medians(lambda: (work(), torch.cuda.synchronize()), rounds=9)[0]

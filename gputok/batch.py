@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from gputok.engine.text_runner import BAD_OFFSETS
-from gputok.errors import InvalidValueError
+from gputok.errors import InvalidValueError, check_index
 from gputok.stages.stream import INVALID_OFFSETS, INVALID_TEXT
 
 _FAILURES = {INVALID_TEXT: "The text is not valid UTF-8.", INVALID_OFFSETS: BAD_OFFSETS}
@@ -46,7 +46,8 @@ class Batch(dict[str, Any]):
     def _listed(self, name: str, row: int) -> list[int | None]:
         if name not in self:
             raise InvalidValueError(f"Pass return_{name}=True to the tokenizer to get {name}.")
-        return [None if value < 0 else value for value in self[name][row].tolist()]
+        values = self[name][check_index("row", row, len(self[name]))].tolist()
+        return [None if value < 0 else value for value in values]
 
     def raise_for_status(self) -> None:
         """Raises if a call that did not synchronise met bad input, and so gave only padding."""

@@ -2,7 +2,7 @@
 
 import importlib.util
 import operator
-from typing import SupportsIndex
+from typing import Any, SupportsIndex
 
 
 class GputokError(Exception):
@@ -52,6 +52,20 @@ class MissingExtraError(GputokError, ImportError):
 def check_choice(name: str, value: object, *choices: object) -> None:
     if value not in choices:
         raise InvalidValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_whole(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise InvalidTypeError(f"{name} must be a whole number, not {value!r:.60}.") from None
+
+
+def check_index(name: str, value: object, count: int) -> int:
+    """A place among `count`, from an index that may be negative."""
+    if not -count <= (index := check_whole(name, value)) < count:
+        raise RowIndexError(f"There is no {name} {index} among {count}.")
+    return index % count
 
 
 def check_count(name: str, value: object, least: int = 0) -> int:

@@ -2,8 +2,8 @@
 
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +23,7 @@ class _Place(NamedTuple):
 
     documents: int = 0
     source: Any = None  # The source's own state at that document, if it has one.
+    first: str | None = None  # The stream's first document, if `source` is from just after it.
     tokens: int = 0
 
 
@@ -53,9 +54,9 @@ class PackedLoader:
         world_size: int = 1,
         **options: Any,
     ) -> None:
-        if isinstance(texts, str | bytes) or (
-            not isinstance(texts, Iterable) and not hasattr(texts, "__getitem__")
-        ):
+        is_table = isinstance(texts, Mapping) or getattr(texts, "ndim", 1) != 1  # It would give column names.
+        is_iterable = isinstance(texts, Iterable) or hasattr(texts, "__getitem__")
+        if isinstance(texts, str | bytes) or is_table or not is_iterable:
             raise InvalidTypeError(f"texts must be an iterable of strings, not {type(texts).__name__}.")
         if not isinstance(tok, Tokenizer):
             raise InvalidTypeError(f"tok must be a gputok.Tokenizer, not {type(tok).__name__}.")
@@ -108,7 +109,7 @@ class PackedLoader:
         return self._yield_batches(self._place)
 
     def _yield_batches(self, start: _Place) -> Iterator[Batch]:
-        with contextlib.closing(ahead(self._groups(start))) as groups:
+        with contextlib.closing(ahead(self._groups(start), self._tok.device)) as groups:
             for tensors, places, ready in groups:
                 if ready:
                     stream = torch.cuda.current_stream(self._tok.device)
@@ -123,10 +124,17 @@ class PackedLoader:
         """Groups of documents, each with the place at which it begins."""
         source: Any = self._texts
         has_state = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
-        if has_state and start.source is not None:
+        if restores := has_state and start.source is not None:
             source.load_state_dict(copy.deepcopy(start.source))
-        texts = islice(source, 0 if has_state and start.source is not None else start.documents, None)
+        texts: Iterator[str] = islice(source, 0 if restores else start.documents, None)
         place = start._replace(tokens=0)
+        if has_state and not restores:  # Until it yields, its state may be the last epoch's end.
+            if not (drawn := list(islice(texts, 1))):
+                return
+            place = place._replace(source=copy.deepcopy(source.state_dict()), first=drawn[0])
+            texts = chain(drawn, texts)
+        elif restores and start.first is not None:
+            texts = chain([start.first], texts)
         while True:
             group: list[str] = []
             size = 0

@@ -17,13 +17,14 @@ from gputok.engine.devices import engine_for, resolve_device
 from gputok.engine.pipeline import Pipeline, compile_pipeline
 from gputok.errors import InvalidTypeError, InvalidValueError, NotFoundError, UnsupportedError
 from gputok.formats import live
-from gputok.formats.checks import StrPath, naming, read_file
+from gputok.formats.checks import StrPath, as_path, check_texts, naming, read_file
 from gputok.formats.editing import with_added_tokens, with_prefix_space
 from gputok.formats.hub import Folder, HubRepository
-from gputok.formats.pretrained import read_folder, write_folder
+from gputok.formats.pretrained import read_folder
+from gputok.formats.saved import write_folder
 from gputok.formats.settings import ROLES, Settings
 from gputok.formats.source import Source, source_of
-from gputok.spec import AddedToken, Spec
+from gputok.spec import WORD_MARK, AddedToken, Spec
 from gputok.vocabulary import Vocabulary
 
 PICKLE_VERSION = 1
@@ -62,7 +63,8 @@ class Loadable(Attributes):
             folder = HubRepository(name, options | {"local_files_only": local_files_only})
         else:
             raise NotFoundError(f"{name}: no such folder.")
-        return cls._load(*read_folder(folder), device, attributes)
+        source, settings, declared = read_folder(folder)
+        return cls._load(source, settings, device, attributes, declared)
 
     @classmethod
     def from_file(cls, path: StrPath, device: Any = None, **attributes: Any) -> Self:
@@ -113,14 +115,23 @@ class Loadable(Attributes):
 
     @classmethod
     def _load(
-        cls, source: Source, settings: Settings | None, device: Any, attributes: dict[str, Any]
+        cls,
+        source: Source,
+        settings: Settings | None,
+        device: Any,
+        attributes: dict[str, Any],
+        declared: Iterable[AddedToken] = (),
     ) -> Self:
         check_keywords(attributes, ("device", "add_prefix_space", *ASSIGNABLE))
         device = resolve_device(device)
         if (prefix := attributes.pop("add_prefix_space", None)) is not None:
             source = with_prefix_space(source, bool(prefix))
-        tokenizer = cls.__new__(cls)
-        tokenizer._build(source, source.read(), settings or Settings(), device, fills_roles=True)
+        spec, tokenizer = source.read(), cls.__new__(cls)
+        known = spec.vocab_size
+        if missing := [token for token in declared if token.id >= known]:
+            source = with_added_tokens(source, missing)
+            spec = source.read()
+        tokenizer._build(source, spec, settings or Settings(), device, fills_roles=True)
         for name, value in attributes.items():
             setattr(tokenizer, name, value)
         return tokenizer
@@ -160,15 +171,19 @@ class Loadable(Attributes):
         A token is a string, or an object like `tokenizers.AddedToken`, whose flags are kept.
         """
         ids, following, added = self._vocabulary.ids, self._vocabulary.size, {}
-        for token in [tokens] if isinstance(tokens, str) else tokens:
+        for token in tokens if isinstance(tokens, Iterable) and not isinstance(tokens, str) else [tokens]:
             content = getattr(token, "content", token)
             if not isinstance(content, str) or not content:
                 raise InvalidValueError(f"A token must be a string that is not empty, not {token!r}.")
             is_special = bool(special or getattr(token, "special", False))
-            if content in added or (token is content and self._has_added(content, is_special)):
+            check_texts([content])
+            is_plain = token is content
+            if self._source.kind == "sentencepiece" and not is_special:
+                content = content.replace(" ", WORD_MARK)
+            if content in added or (is_plain and self._has_added(content, is_special)):
                 continue
             flags = {
-                name: token is not content and bool(getattr(token, name, False))  # A str has `lstrip` too.
+                name: not is_plain and bool(getattr(token, name, False))  # A str has `lstrip` too.
                 for name in ("single_word", "lstrip", "rstrip")
             }
             index, following = (ids[content], following) if content in ids else (following, following + 1)
@@ -176,8 +191,11 @@ class Loadable(Attributes):
                 index, content, is_special, getattr(token, "normalized", not is_special), **flags
             )
         source = with_added_tokens(self._source, list(added.values())) if added else self._source
+        return self._edited(source)
+
+    def _edited(self, source: Source) -> Self:
         spec, twin = source.read(), type(self).__new__(type(self))
-        # In a SentencePiece model the tokens are pieces, so its model's tables change too.
+        # In a SentencePiece model added tokens are pieces, so its model's tables change too.
         like = None if source.kind == "sentencepiece" else self._encoder.engine.host_pipeline
         twin._build(
             source, spec, self._state[0].settings, self._encoder.device, compile_pipeline(spec, like=like)
@@ -189,7 +207,9 @@ class Loadable(Attributes):
 
     def save_pretrained(self, folder: StrPath) -> list[Path]:
         """Writes files that `from_pretrained` and the source's own library both load."""
-        return write_folder(Path(folder).expanduser(), self._source, self._state[0].settings)
+        return write_folder(
+            as_path(folder), self._source, self._state[0].settings, self._vocabulary.special_tokens
+        )
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -1,6 +1,5 @@
 """The tokenizer."""
 
-import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from gputok.collate.options import CALL_OPTIONS, ENCODING_OPTIONS, Plan, make_pl
 from gputok.collate.packing import pack_batch, pack_rows
 from gputok.decoders.stream import DecodeStream
 from gputok.engine.text import TrustedText
-from gputok.errors import InvalidTypeError, InvalidValueError, check_installed
+from gputok.errors import InvalidTypeError, InvalidValueError, check_installed, check_whole
 from gputok.loading import Loadable
 from gputok.normalized import NormalizedString, normalized_by
 from gputok.ragged import Ragged, as_ragged, flat_ids
@@ -122,7 +121,7 @@ class Tokenizer(Loadable):
         *,
         tokenize: bool = True,
         add_generation_prompt: bool = False,
-        continue_final_message: bool = False,
+        continue_final_message: bool | str = False,
         tools: Sequence[dict[str, Any]] | None = None,
         documents: Sequence[dict[str, Any]] | None = None,
         chat_template: str | None = None,
@@ -217,10 +216,12 @@ class Tokenizer(Loadable):
         return dict(self._vocabulary.ids)
 
     def token_to_id(self, token: str) -> int | None:
+        if not isinstance(token, str | None):
+            raise InvalidTypeError(f"token_to_id takes one string, not {type(token).__name__}.")
         return self._vocabulary.ids.get(token)
 
     def id_to_token(self, id: int) -> str | None:
-        index = operator.index(id)
+        index = check_whole("id", id)
         return self._vocabulary.tokens[index] if 0 <= index < len(self) else None
 
     def model_details(self) -> dict[str, Any]:

@@ -8,9 +8,10 @@ os.environ["GPUTOK_REQUIRE_CUDA"] = "1"  # Falling back to the CPU is a failure 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+CUDA = pytest.param("cuda", marks=[needs_cuda, pytest.mark.cuda])
 
 
-@pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=[needs_cuda, pytest.mark.cuda])])
+@pytest.fixture(params=["cpu", "emulated", CUDA])
 def schedule(request):
     """The CPU schedule, the CUDA schedule on the CPU with every access checked, and a real GPU."""
     return request.param

@@ -88,6 +88,15 @@ def test_a_message_cannot_make_a_control_token(family, content, schedule):
     assert trusting.input_ids.eq(2).sum() > 1
 
 
+def test_continuing_another_field():
+    chat, template = (
+        [{"thought": "so", "content": "a"}],
+        "{{ messages[0].thought }}|{{ messages[0].content }}",
+    )
+    options = {"chat_template": template, "continue_final_message": "thought", "tokenize": False}
+    assert trained.load("gpt2").apply_chat_template(chat, **options) == "so"
+
+
 def test_nor_through_a_normaliser():
     tok = trained.load("bert").with_tokens([AddedToken("<end>", normalized=True, special=True)])
     batch = tok.apply_chat_template(chat("a <ÉND> b"), chat_template="{{ messages[0].content }}<end>")

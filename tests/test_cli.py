@@ -1,3 +1,4 @@
+import gzip
 import json
 import subprocess
 import sys
@@ -5,7 +6,7 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from gputok import Tokenizer
+from gputok import GputokError, Tokenizer
 from gputok.cli import app
 from tests import trained
 from tests.texts import TRICKY, sentences
@@ -61,6 +62,15 @@ def test_verify(family, tmp_path, monkeypatch):
     )
     result = run("verify", path, "-t", tmp_path)
     assert (result.exit_code, "differs at token 3" in result.stdout) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(b"", "no text"), (gzip.compress(b"", mtime=0)[:10] + b"\xff" * 9, "a.txt.gz")]
+)
+def test_verify_does_not_pass_what_it_cannot_read(content, message, tmp_path):
+    (tmp_path / "a.txt.gz").write_bytes(content)
+    with pytest.raises(GputokError, match=message):
+        run("verify", tmp_path / "a.txt.gz")
 
 
 def test_train(tmp_path):

@@ -182,6 +182,24 @@ def test_bad_files(name, content, options, message, tok, tmp_path):
         tokenize_corpus(written(tmp_path / name, content()), tmp_path / "out", tok, **options)
 
 
+def test_a_run_that_a_bad_record_stopped_can_go_on(tok, tmp_path):
+    path, out = written(tmp_path / "a.jsonl", b"{bad\n"), tmp_path / "out"
+    with pytest.raises(GputokError, match="skip-bad"):
+        tokenize_corpus(path, out, tok)
+    written(path, CLEAN + b"{bad\n")
+    with pytest.raises(GputokError, match="skip-bad"):
+        tokenize_corpus(path, out, tok, shard_bytes=5000)
+    for folder in (out, tmp_path / "fresh"):
+        tokenize_corpus(path, folder, tok, shard_bytes=5000, skip_bad=True)
+    assert contents(out) == contents(tmp_path / "fresh")
+
+
+def test_an_empty_first_file_does_not_hide_a_wrong_field(tok, tmp_path):
+    paths = written(tmp_path / "a.jsonl", b""), written(tmp_path / "b.jsonl", CLEAN)
+    with pytest.raises(GputokError, match="one of: text"):
+        tokenize_corpus(paths, tmp_path / "out", tok, field="body", skip_bad=True)
+
+
 def test_running_again_does_only_what_is_missing_and_refuses_changes(tok, tmp_path):
     path, out = written(tmp_path / "a.jsonl", CLEAN), tmp_path / "out"
     tokenize_corpus(path, out, tok, shard_bytes=9000)

@@ -82,8 +82,18 @@ def test_a_fixed_shape_call_never_reads_back_and_takes_twelve_launches():
 @pytest.mark.parametrize("family", trained.FAMILIES)
 def test_other_calls_read_back_once(family):
     tok = on("emulated", trained.load(family))
-    tok(sentences(64))
-    assert [event.name for event in events(tok)].count("read back") == 1
+    for call in (tok, tok.encode_batch):
+        call(sentences(64))
+        assert [event.name for event in events(tok)].count("read back") == 1
+
+
+def test_a_large_text_goes_in_slices_that_share_a_workspace():
+    tok, texts = on("emulated", trained.load("gpt2"), tile=128), [" ".join(sentences(1000))] * 240
+    batch = tok(Text.from_strings(texts), **FIXED)
+    assert torch.equal(batch.input_ids, trained.load("gpt2")(texts, **FIXED).input_ids)
+    assert [event.name for event in events(tok)].count("load_text") == 3
+    assert sum(space.capacity >= 4 << 20 for _, space in tok._encoder.engine.plain._idle) == 1
+    assert sum(space.program.scratch_bytes for _, space in tok._encoder.engine.plain._idle) < 10**9
 
 
 @pytest.mark.parametrize("family", ["gpt2", "spm bpe", "bert"])
@@ -107,8 +117,8 @@ def test_bad_text_sets_a_flag_and_gives_padding(schedule):
     tok(Text.from_strings(["fine", ""]).to(tok.device), **FIXED).raise_for_status()
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_torch_compile(schedule, backend):
+@pytest.mark.parametrize(("backend", "mode"), [("aot_eager", None), ("inductor", "reduce-overhead")])
+def test_torch_compile(schedule, backend, mode):
     tok, embedding = on(schedule, trained.load("bert")), torch.randn(500, 4)
     embedding = embedding.to(tok.device)
 
@@ -117,7 +127,7 @@ def test_torch_compile(schedule, backend):
         return (embedding[batch.input_ids] * batch["attention_mask"][..., None]).sum(1), batch.position_ids
 
     torch.compiler.reset()
-    compiled = torch.compile(pooled, fullgraph=True, backend=backend)
+    compiled = torch.compile(pooled, fullgraph=True, backend=backend, mode=mode)
     for texts in (sentences(5), sentences(9, 1), sentences(3, 2)):
         text = Text.from_strings(texts).to(tok.device)
         torch.testing.assert_close(compiled(text), pooled(text))

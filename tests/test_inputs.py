@@ -12,6 +12,7 @@ import torch
 from benchmarks.data import long_runs
 from gputok import GputokError, Text, Tokenizer, UnsupportedError
 from tests import trained
+from tests.conftest import CUDA
 from tests.helpers import assert_like_sentencepiece, assert_like_tokenizers, assert_rows, on, twin_of
 from tests.texts import ALL_TRICKY, TRICKY, odd_texts, seeds, sentences
 
@@ -56,7 +57,13 @@ def test_strings_are_read_in_place():
 @pytest.mark.parametrize("family", trained.FAMILIES)
 @pytest.mark.parametrize(
     ("schedule", "tile", "chunk"),
-    [("checked", 0, 500), ("emulated", 64, None), ("emulated", 192, 700), ("cpu", 0, 300)],
+    [
+        ("checked", 0, 500),
+        ("emulated", 64, None),
+        ("emulated", 192, 700),
+        ("cpu", 0, 300),
+        pytest.param("cuda", 0, 20_000, marks=CUDA.marks),
+    ],
 )
 def test_tiles_and_chunks_change_nothing(family, schedule, tile, chunk):
     texts = (

@@ -157,6 +157,33 @@ def test_a_model_in_a_folder_takes_its_template_from_the_config(tmp_path):
     assert (tok.padding_side, ids_of(tok)) == ("left", ids_of(trained.load("spm bpe"), add_bos=True))
 
 
+def test_awkward_added_tokens():
+    tok = trained.load("spm bpe").with_tokens(["foo bar"])
+    assert tok.with_tokens(["foo bar"]).encode("a foo bar")[-1] == len(tok) - 1
+    with pytest.raises(UnsupportedError, match="'é' cannot be added"):
+        Tokenizer.from_tiktoken(trained.tiktoken_encoding()).with_tokens(["é"])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda tok: tok.with_tokens(["\ud800"]),
+        lambda tok: tok.with_tokens(None),
+        lambda tok: tok.save_pretrained(None),
+        lambda tok: tok.id_to_token("a"),
+        lambda tok: tok.token_to_id(["a"]),
+        lambda tok: tok("a", return_word_ids=True).word_ids(3),
+        lambda tok: tok.apply_chat_template([{"content": "a"}], chat_template="{{ 1 | dictsort }}"),
+        lambda tok: tok.apply_chat_template([{"content": "a"}], chat_template=5),
+        lambda tok: tok.apply_chat_template([{"content": "a"}], chat_template="", tools=5),
+        lambda tok: tok.apply_chat_template([{}], chat_template="", return_assistant_tokens_mask=True),
+    ],
+)
+def test_slips_raise_our_errors(call):
+    with pytest.raises(GputokError):
+        call(trained.load("spm bpe"))
+
+
 def test_a_bom_and_crlf_load():
     pretty = trained.reference("gpt2").to_str(pretty=True).replace("\n", "\r\n")
     assert ids_of(Tokenizer.from_bytes(pretty.encode("utf-8-sig"), "cpu")) == ids_of(trained.load("gpt2"))

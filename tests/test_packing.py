@@ -101,6 +101,25 @@ def test_stopping_and_resuming_changes_nothing(tok, source, shape):
     assert getattr(texts, "read", 0) < len(TEXTS)
 
 
+def test_a_source_resumes_early_in_its_second_epoch(tok):
+    class Epochs(Counting):
+        def __iter__(self):
+            for _ in range(len(TEXTS) - self.at % len(TEXTS)):
+                self.at += 1
+                yield f"{(self.at - 1) // len(TEXTS)} {TEXTS[(self.at - 1) % len(TEXTS)]}"
+
+    first, resumed = PackedLoader(Epochs(), tok, 1, 2), PackedLoader(Epochs(), tok, 1, 2)
+    listed(first)
+    next(batches := iter(first))
+    resumed.load_state_dict(first.state_dict())
+    assert listed(resumed) == listed(batches)
+
+
+def test_a_table_is_not_taken_for_its_column_names(tok):
+    with pytest.raises(GputokError, match="not dict"):
+        PackedLoader({"text": TEXTS}, tok, 2, 8)
+
+
 def test_a_datasets_stream_resumes(tok):
     Dataset = pytest.importorskip("datasets").Dataset
 

@@ -1,6 +1,7 @@
 """The pattern compiler, against Oniguruma in tokenizers and fancy-regex in tiktoken."""
 
 import contextlib
+import itertools
 import random
 
 import pytest
@@ -165,7 +166,7 @@ def test_stretches_that_guess_their_state_wrongly(pattern):
 
 def test_a_pattern_with_too_many_classes_for_pairs():
     letters = [chr(code) for code in range(0x4E00, 0x4E50)]
-    pattern = "|".join(map("".join, zip(letters, letters[1:])))
+    pattern = "|".join(map("".join, itertools.pairwise(letters)))
     assert build_matcher(Pattern(pattern), "isolated").paired is None
     reference, tok = twin_of(splitter(pattern))
     assert_like_tokenizers(

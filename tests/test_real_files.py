@@ -9,11 +9,11 @@ import pytest
 import sentencepiece
 import tiktoken
 import tokenizers
-import torch
 from tokenizers import Regex, pre_tokenizers
 
 from benchmarks.data import CORPORA, corpus, long_runs, tokenizer_bytes
 from gputok import Tokenizer
+from tests.conftest import CUDA
 from tests.helpers import assert_like_sentencepiece, assert_like_tokenizers, assert_rows, on, twin_of
 from tests.texts import EFFORT, TRICKY, odd_texts
 
@@ -72,12 +72,14 @@ def hard_texts():
     return [prefix + text for text in long_runs(6000).values() for prefix in ("", "x ", " ")]
 
 
-def schedules():
-    return ["cpu", "emulated", *["cuda"] * torch.cuda.is_available()]
+@pytest.fixture(params=["cpu emulated", CUDA])
+def schedules(request):
+    """The first two share a test, since the reference takes longer than both."""
+    return request.param.split()
 
 
 @pytest.mark.parametrize("name", JSON_FILES)
-def test_tokenizer_json(data, name):
+def test_tokenizer_json(data, name, schedules):
     content, texts = tokenizer_bytes(data, name), documents(data) + hard_texts()
     reference, loaded = (
         tokenizers.Tokenizer.from_str(content.decode()),
@@ -86,14 +88,14 @@ def test_tokenizer_json(data, name):
     expected = [encoding.ids for encoding in reference.encode_batch_fast(texts)]
     added = [token.content for token in reference.get_added_tokens_decoder().values()]
     assert loaded.get_vocab() == reference.get_vocab()
-    for schedule in schedules():
+    for schedule in schedules:
         tok = on(schedule, loaded, tile=128)
         assert_rows(texts, tok.encode_batch(texts).tolist(), expected)
         assert_like_tokenizers(tok, reference, short_texts(data, added))
 
 
 @pytest.mark.parametrize("name", MODEL_FILES)
-def test_sentencepiece_model(data, name):
+def test_sentencepiece_model(data, name, schedules):
     content = tokenizer_bytes(data, name)
     reference, loaded = (
         sentencepiece.SentencePieceProcessor(model_proto=content),
@@ -101,13 +103,13 @@ def test_sentencepiece_model(data, name):
     )
     texts = documents(data) + hard_texts() + short_texts(data, map(reference.id_to_piece, range(0, 800, 41)))
     expected = reference.encode(texts)
-    for schedule in schedules():
+    for schedule in schedules:
         assert_rows(texts, on(schedule, loaded, tile=128).encode_batch(texts).tolist(), expected)
     assert_like_sentencepiece(loaded, reference, short_texts(data))
 
 
 @pytest.mark.parametrize("name", RANK_FILES)
-def test_rank_file(data, name):
+def test_rank_file(data, name, schedules):
     path = data / "tokenizers" / name
     settings = json.loads(path.with_name("encoding.json").read_bytes())
     ranks = {
@@ -117,7 +119,7 @@ def test_rank_file(data, name):
     loaded = Tokenizer.from_tiktoken(path, settings["pat_str"], settings["special_tokens"], "cpu")
     texts = documents(data) + hard_texts() + short_texts(data, settings["special_tokens"])
     expected = list(map(reference.encode_ordinary, texts))
-    for schedule in schedules():
+    for schedule in schedules:
         rows = on(schedule, loaded, tile=128).encode_batch(texts)
         assert_rows(texts, rows.tolist(), expected)
     assert loaded.batch_decode(rows) == texts
@@ -137,7 +139,7 @@ def test_llama_cpp_vectors(data, name, schedule):
 @pytest.mark.parametrize(
     "name", ["qwen2", "qwen3.5", "tekken", "deepseek-v3", "digits-grouped-from-the-right"]
 )
-def test_patterns_of_other_families(data, name):
+def test_patterns_of_other_families(data, name, schedules):
     reference = tokenizers.Tokenizer.from_str(tokenizer_bytes(data, "gpt2").decode())
     splits = [
         pre_tokenizers.Split(Regex(p), "isolated")
@@ -148,14 +150,14 @@ def test_patterns_of_other_families(data, name):
     )
     (reference, loaded), texts = twin_of(reference), documents(data)[::3] + hard_texts()
     expected = [encoding.ids for encoding in reference.encode_batch_fast(texts)]
-    for schedule in schedules():
+    for schedule in schedules:
         tok = on(schedule, loaded)
         assert_rows(texts, tok.encode_batch(texts).tolist(), expected)
         assert_like_tokenizers(tok, reference, short_texts(data))
 
 
 @pytest.mark.parametrize("name", HUB_NAMES)
-def test_hub_tokenizer(hub, data, name):
+def test_hub_tokenizer(hub, data, name, schedules):
     from huggingface_hub import hf_hub_download
 
     loaded, reference = (
@@ -164,7 +166,7 @@ def test_hub_tokenizer(hub, data, name):
     )
     reference.no_padding()
     reference.no_truncation()
-    for schedule in schedules():
+    for schedule in schedules:
         assert_like_tokenizers(
             on(schedule, loaded), reference, short_texts(data, [loaded.unk_token, loaded.mask_token or "<s>"])
         )

@@ -83,6 +83,26 @@ def test_calls(family, texts, options):
         assert getattr(found, question)(*arguments) == getattr(expected, question)(*arguments)
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_row_may_exceed_the_length_that_others_are_padded_to(side):
+    theirs = trained.transformers_twin("roberta")
+    ours = Tokenizer.from_transformers(theirs, "cpu").as_transformers()
+    options = {"padding": "max_length", "max_length": 6, "padding_side": side, "return_offsets_mapping": True}
+    assert ours(["a", "of the " * 9], **options).data == theirs(["a", "of the " * 9], **options).data
+
+
+@pytest.mark.parametrize("family", ["gpt2", "spm bpe"])
+def test_bos_and_eos(family, tmp_path):
+    ours = trained.load(family, bos_token="<s>", eos_token="</s>").as_transformers()
+    plain = ours.encode("the")
+    assert ours.encode("the</s>") == [*plain, ours.eos_token_id]
+    ours.add_eos_token = True
+    assert (ours.add_bos_token, ours.encode("the")) == (False, [*plain, ours.eos_token_id])
+    ours.add_bos_token, ours.add_eos_token = True, False
+    ours.save_pretrained(tmp_path)
+    assert Tokenizer.from_pretrained(tmp_path).encode("the") == [ours.bos_token_id, *plain]
+
+
 def test_the_rest_of_the_interface(tmp_path):
     adapter, reference = both("roberta")
     assert isinstance(adapter, transformers.PreTrainedTokenizerBase)

@@ -46,15 +46,18 @@ def choose_template(given: str | None, own: str | Mapping[str, str] | None, has_
 
 class Renderer:
     def __init__(
-        self, template: str, variables: dict[str, Any], guard: Guard, continues: bool, finds_spans: bool
+        self, template: str, variables: dict[str, Any], guard: Guard, continues: bool | str, finds_spans: bool
     ) -> None:
         self.template, self.variables, self.guard = template, variables, guard
         self.ending = guard.spare_char() if continues else None
+        self.open_field = continues if isinstance(continues, str) else "content"
         self.derives_spans = finds_spans and not re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", template)
         self.marks = (guard.spare_char(), guard.spare_char()) if finds_spans else None
 
     def __call__(self, row: int, messages: Sequence[Mapping[str, Any]]) -> Rendered:
-        text = self._render(row, _continued(messages, self.ending, row) if self.ending else messages)
+        text = self._render(
+            row, _continued(messages, self.open_field, self.ending, row) if self.ending else messages
+        )
         if self.ending:
             if self.ending not in text:
                 raise InvalidValueError(
@@ -93,13 +96,15 @@ class Renderer:
         return spans
 
 
-def _continued(messages: Sequence[Mapping[str, Any]], ending: str, row: int) -> list[Mapping[str, Any]]:
+def _continued(
+    messages: Sequence[Mapping[str, Any]], name: str, ending: str, row: int
+) -> list[Mapping[str, Any]]:
     """The conversation with a mark, and a space, after its last text."""
-    content = messages[-1].get("content")
+    content = messages[-1].get(name)
     blocks = list(content) if isinstance(content, list | tuple) else []
     texts = [k for k, block in enumerate(blocks) if isinstance(block, Mapping) and "text" in block]
     if texts:
         blocks[texts[-1]] = {**blocks[texts[-1]], "text": f"{blocks[texts[-1]]['text']}{ending} "}
     elif not isinstance(content, str):
-        raise InvalidValueError(f"The final message of conversation {row} has no text to continue.")
-    return [*messages[:-1], {**messages[-1], "content": blocks or f"{content}{ending} "}]
+        raise InvalidValueError(f"The final message of conversation {row} has no {name!r} to continue.")
+    return [*messages[:-1], {**messages[-1], name: blocks or f"{content}{ending} "}]

@@ -25,18 +25,23 @@ def apply_chat_template(
     given: Any,
     template: str | None,
     tokenize: bool,
-    continues: bool,
+    continues: bool | str,
     sanitizes: bool,
     keywords: dict[str, Any],
 ) -> Batch | str | list[str]:
     conversations, is_single = as_conversations(given)
     if continues and keywords["add_generation_prompt"]:
         raise InvalidValueError("Pass add_generation_prompt or continue_final_message, not both.")
-    if not all(isinstance(tool, dict) for tool in keywords["tools"] or ()):
+    if keywords.get("return_assistant_tokens_mask"):
+        raise InvalidTypeError('For return_assistant_tokens_mask, pass return_labels="assistant".')
+    if not isinstance(template, str | None):
+        raise InvalidTypeError(f"chat_template must be a string, not {type(template).__name__}.")
+    tools = keywords["tools"] or ()
+    if not isinstance(tools, Sequence) or not all(isinstance(tool, dict) for tool in tools):
         raise InvalidTypeError(
             "Each tool must be a JSON schema. transformers.utils.get_json_schema makes one of a function."
         )
-    template = choose_template(template, context.settings.chat_template, bool(keywords["tools"]))
+    template = choose_template(template, context.settings.chat_template, bool(tools))
     options = {name: value for name, value in keywords.items() if name in CALL_OPTIONS}
     variables = {name: value for name, value in keywords.items() if name not in CALL_OPTIONS}
     _check_spelling([name for name in variables if name not in template])
@@ -44,7 +49,8 @@ def apply_chat_template(
     spec, wants_spans = context.spec, tokenize and options.get("return_labels") == "assistant"
     guard = Guard([t.content for t in spec.added_tokens if t.special], (conversations, variables, template))
     roles = {role: token for role in ROLES if (token := getattr(context.settings, role))}
-    roles |= {role: variables.pop(role) for role in ROLES if role in variables}
+    roles |= context.settings.named_tokens or {}
+    roles |= {role: variables.pop(role) for role in (*ROLES, *roles) if role in variables}
     if sanitizes and tokenize:
         conversations, variables = (
             guard.hide(conversations),

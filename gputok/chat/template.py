@@ -53,12 +53,5 @@ def _compiled(template: str) -> jinja2.Template:
 def render(template: str, row: int, variables: dict[str, Any]) -> str:
     try:
         return _compiled(template).render(variables)
-    except (
-        jinja2.TemplateError,
-        TypeError,
-        ValueError,
-        ArithmeticError,
-        LookupError,
-        RecursionError,
-    ) as error:
+    except Exception as error:  # A template is a program, and can fail in any way.
         raise InvalidValueError(f"The chat template failed on conversation {row}: {error}") from error

@@ -21,6 +21,6 @@ def main() -> None:
     """Exits with 2 on an error, since 1 is how `verify` reports a difference."""
     try:
         app(prog_name="gputok")
-    except GputokError as error:
+    except (GputokError, OSError) as error:
         print(f"gputok: {error}", file=sys.stderr)
         sys.exit(2)

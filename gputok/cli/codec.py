@@ -43,11 +43,13 @@ def decode(
     tokenizer: TokenizerOption = None,
     device: DeviceOption = None,
     skip_special_tokens: bool = False,
+    unknown_ids: Annotated[str, typer.Option(metavar="raise|skip", help="For ids out of range.")] = "raise",
 ) -> None:
     """Turn ids back into text."""
     tok = load(tokenizer, device)
     for lines in [[" ".join(ids)]] if ids else input_lines():
-        for text in tok.batch_decode(list(map(_parse_ids, lines)), skip_special_tokens=skip_special_tokens):
+        rows = list(map(_parse_ids, lines))
+        for text in tok.batch_decode(rows, skip_special_tokens=skip_special_tokens, unknown_ids=unknown_ids):
             sys.stdout.buffer.write(text.encode() + b"\n")
         sys.stdout.flush()
 

@@ -11,6 +11,7 @@ from rich.console import Console
 
 from gputok.cli.common import DeviceOption, FieldOption, TokenizerOption, load
 from gputok.corpus.run import SHARD_BYTES, tokenize_corpus
+from gputok.errors import InvalidValueError
 
 
 def corpus(
@@ -44,6 +45,8 @@ def corpus(
     tok = load(tokenizer, "cpu" if ray else device)
     if eos_token:
         tok.eos_token = eos_token
+    if not (tok.eos_token or tok.sep_token):
+        raise InvalidValueError("This tokenizer names no token to end documents with. Pass --eos-token.")
     columns = (
         bars.BarColumn(),
         bars.DownloadColumn(),

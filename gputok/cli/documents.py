@@ -1,6 +1,7 @@
 """Users' texts as Python strings, for the commands that hand them to another library."""
 
 import gzip
+import zlib
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -35,5 +36,5 @@ def _lines(file: InputFile, field: str) -> Iterator[str]:
             for number, line in enumerate(lines, 1):
                 if (line := line.removeprefix(BOM) if number == 1 else line).strip():
                     yield parse_line(line.removesuffix(b"\n"), file.kind == "jsonl", field)
-    except (BadRecord, OSError, EOFError) as problem:
+    except (BadRecord, OSError, EOFError, zlib.error) as problem:
         raise FormatError(f"{file.path}, line {number}: {problem}.") from None

@@ -8,7 +8,7 @@ import typer
 
 from gputok.cli.common import DeviceOption, FieldOption, TokenizerOption, load, visible
 from gputok.cli.documents import documents
-from gputok.errors import MissingExtraError
+from gputok.errors import InvalidValueError, MissingExtraError
 from gputok.formats.source import Source
 from gputok.formats.tiktoken_ranks import read_ranks
 
@@ -46,6 +46,8 @@ def verify(
                     sep="  ",
                 )
             raise typer.Exit(1)
+    if not checked:
+        raise InvalidValueError(f"{file} holds no text.")
     print(f"All {checked:,} texts have the same ids as in {source.kind}.")
 
 

@@ -17,6 +17,8 @@ from gputok.errors import InvalidTypeError, InvalidValueError
 from gputok.ragged import Ragged
 from gputok.runtime.schedule import CPU
 
+_BLIND_WEIGHT = 1 << 22
+
 
 class Encoder:
     """`device` is where results go, which is not where the kernels run if they cannot run there."""
@@ -89,7 +91,7 @@ class Encoder:
         return batch
 
     def _can_run_blind(self, text: Text, plan: Plan) -> bool:
-        """On the CPU there is nothing to gain by it, unless the call is being traced."""
+        """Unless it is being recorded, a call gains only on a GPU, and a large one has to go in slices."""
         is_fixed = plan.padding == "max_length" and plan.budget != NO_LIMIT
         is_plain = (
             not plan.request.dropout
@@ -97,8 +99,11 @@ class Encoder:
             and MASK_EXTRAS.issuperset(plan.extras)
         )
         is_here = text.device == self.schedule.device and not isinstance(text, TrustedText)
-        gains = self.schedule.tile > 0 or torch.compiler.is_compiling()
-        return is_fixed and is_plain and is_here and gains and not self.can_fail
+        if not (is_fixed and is_plain and is_here) or self.can_fail:
+            return False
+        if torch.compiler.is_compiling() or (text.data.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return True
+        return self.schedule.tile > 0 and len(text.data) + len(text) <= _BLIND_WEIGHT
 
     def _blind(self, text: Text, plan: Plan) -> Batch:
         slots = [value for slot in plan.frame.slots for value in slot]

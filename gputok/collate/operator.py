@@ -23,7 +23,9 @@ _library = torch.library.Library("gputok", "DEF")
 _library.define(
     "encode_padded(Tensor data, Tensor offsets, int engine, int specials, int[] slots, int width, "
     "int limit, bool keep_end, int pad_id, bool pad_left, bool has_types, ScalarType dtype) "
-    "-> (Tensor ids, Tensor mask, Tensor types, Tensor status)"
+    "-> (Tensor ids, Tensor mask, Tensor types, Tensor status)",
+    # Inductor's own graphs forbid a warm-up call to keep memory, as our workspaces do.
+    tags=[torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else [],
 )
 _engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
 _handles = itertools.count()

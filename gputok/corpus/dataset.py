@@ -1,7 +1,6 @@
 """Reads shards back."""
 
 import hashlib
-import operator
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +9,8 @@ import torch
 
 from gputok.corpus.indexed import Shard
 from gputok.corpus.manifest import read_manifest
-from gputok.errors import FormatError, InvalidValueError, RowIndexError, check_count
-from gputok.formats.checks import StrPath
+from gputok.errors import FormatError, InvalidValueError, check_count, check_index
+from gputok.formats.checks import StrPath, as_path
 from gputok.structures.tensors import ends_of
 
 _MOST_OPEN = 128
@@ -25,7 +24,7 @@ class CorpusDataset(torch.utils.data.Dataset[torch.Tensor]):
     """
 
     def __init__(self, folder: StrPath, seq_len: int | None = None, *, verify: bool = False) -> None:
-        self._folder = Path(folder).expanduser().absolute()
+        self._folder = as_path(folder).absolute()
         self.manifest = read_manifest(self._folder)
         if not self.manifest.get("complete"):
             raise InvalidValueError(f"{folder} is not finished. Run the same `gputok corpus` command again.")
@@ -41,9 +40,7 @@ class CorpusDataset(torch.utils.data.Dataset[torch.Tensor]):
         return int(self._offsets[-1]) // (self._seq_len or 1)
 
     def __getitem__(self, index: int) -> torch.Tensor:
-        if not -len(self) <= operator.index(index) < len(self):
-            raise RowIndexError(f"There is no item {index} among {len(self)}.")
-        at = operator.index(index) % len(self) * (self._seq_len or 1)
+        at = check_index("item", index, len(self)) * (self._seq_len or 1)
         if self._seq_len is None:
             shard, number = self._locate(at)
             return torch.from_numpy(np.array(shard.document(number), np.int64))

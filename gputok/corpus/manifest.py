@@ -34,7 +34,7 @@ def shard_name(number: int) -> str:
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[BinaryIO]:
     """A file that appears whole, and only once it is safely on disk; or not at all."""
-    draft = path.with_name(DRAFTS.replace("*", uuid.uuid4().hex))
+    draft = path.parent / DRAFTS.replace("*", uuid.uuid4().hex)
     try:
         with draft.open("wb") as file:
             yield file
@@ -61,11 +61,11 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         if (version := field(manifest, "version", int)) > MANIFEST_VERSION:
             raise UnsupportedError(f"It has format {version}, from a newer gputok. Upgrade.")
         for shard in field(manifest, "shards", list):
-            (
-                field(shard, "name", str),
-                field(shard, "files", dict),
-                [field(shard, name, int) for name in COUNTS],
-            )
+            for name, kind in {"name": str, "files": dict, **dict.fromkeys(COUNTS, int)}.items():
+                field(shard, name, kind)
+            for file in shard["files"].values():
+                field(file, "size", int)
+                field(file, "sha256", str)
     return manifest
 
 

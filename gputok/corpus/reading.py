@@ -145,8 +145,8 @@ def _decoded(value: bytes | None) -> str | None:
         return None
 
 
-def check_field(file: InputFile, field: str) -> None:
-    """Raises if the field's name is wrong, which skipping bad records must not hide."""
+def check_field(file: InputFile, field: str) -> bool:
+    """Whether the file has any fields. Raises for a wrong name, which skipping records must not hide."""
     if file.kind == "parquet":
         schema = open_parquet(file).schema_arrow
         kinds = {
@@ -164,6 +164,7 @@ def check_field(file: InputFile, field: str) -> None:
         raise InvalidValueError(
             f"{file.path} has no field {field!r}. Pass --field with one of: {', '.join(fields)}."
         )
+    return bool(fields)
 
 
 def _first_records(file: InputFile) -> Iterator[dict[str, Any]]:

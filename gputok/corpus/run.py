@@ -10,8 +10,15 @@ from typing import Any
 from gputok.corpus import indexed
 from gputok.corpus.files import find_files, plan_shards
 from gputok.corpus.manifest import DRAFTS, MANIFEST, Options, read_manifest, shard_name, write_manifest
-from gputok.errors import GputokError, InvalidValueError, StorageError, check_count, check_installed
-from gputok.formats.checks import StrPath
+from gputok.errors import (
+    GputokError,
+    InvalidTypeError,
+    InvalidValueError,
+    StorageError,
+    check_count,
+    check_installed,
+)
+from gputok.formats.checks import StrPath, as_path, field
 from gputok.tokenizer import Tokenizer
 
 SHARD_BYTES = 1 << 28
@@ -39,6 +46,8 @@ def tokenize_corpus(
     `progress(done, total)` is told of bytes of input. Running it again does only what is missing.
     """
     check_installed("pyarrow", "corpus")
+    if not isinstance(tok, Tokenizer):
+        raise InvalidTypeError(f"tok must be a gputok.Tokenizer, not {type(tok).__name__}.")
     if ray is not None:
         check_installed("ray", "ray")
     options = Options(
@@ -49,7 +58,7 @@ def tokenize_corpus(
         add_special_tokens,
         split_special_tokens,
     )
-    folder = Path(out).expanduser().absolute()
+    folder = as_path(out).absolute()
     try:
         return _run(
             [inputs] if isinstance(inputs, str | os.PathLike) else inputs,
@@ -81,7 +90,9 @@ def _run(
     files, ignored = find_files(inputs, folder)
     if ignored:
         warnings.warn(f"Left out {len(ignored)} files of unknown kinds, such as {ignored[0]}.", stacklevel=3)
-    check_field(next((file for file in files if file.kind != "text"), files[0]), options.field)
+    for file in files:
+        if file.kind != "text" and check_field(file, options.field):
+            break
     shards = plan_shards(files, options.shard_bytes, options.lines)
     template = tok.encode("", **encoding_options(options))
     identity = {
@@ -148,6 +159,11 @@ def _finished_shards(folder: Path, identity: dict[str, Any]) -> dict[str, dict[s
             raise InvalidValueError(f"{folder} has shards but no manifest. Use another folder.")
         return {}
     manifest = read_manifest(folder)
+    if not manifest["shards"] and not any(folder.glob("shard-*.bin")):
+        return {}
+    # A run that a bad record stopped may go on past it: the finished shards had none to skip.
+    if not manifest.get("complete") and identity["options"]["skip_bad"]:
+        manifest["options"] = field(manifest, "options", dict) | {"skip_bad": True}
     for name in ("tokenizer", "options", "inputs"):
         if manifest.get(name) != identity[name]:
             raise InvalidValueError(

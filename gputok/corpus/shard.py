@@ -40,7 +40,7 @@ def make_shard(
     name, dtype = shard_name(number), indexed.dtype_for(len(tok))
 
     def tokenized() -> Iterator[tuple[Block, np.ndarray, np.ndarray]]:
-        with contextlib.closing(ahead(_blocks(parts, options))) as blocks:
+        with contextlib.closing(ahead(_blocks(parts, options), tok.device)) as blocks:
             for block in blocks:
                 rows = tok.encode_batch(block.texts, **encoding_options(options)).to("cpu")
                 yield block._replace(texts=None), rows.ids.numpy(), np.diff(rows.offsets.numpy())
@@ -51,7 +51,7 @@ def make_shard(
     with (
         writing(index) as index_file,
         writing(binary) as file,
-        contextlib.closing(ahead(tokenized())) as results,
+        contextlib.closing(ahead(tokenized(), tok.device)) as results,
     ):
         for block, ids, sizes in results:
             if sizes.max(initial=0) >= 1 << 31:

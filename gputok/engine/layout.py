@@ -175,10 +175,16 @@ def join(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """New flat ids, and `rows + 1` offsets into them."""
     rows = tokens.rows
-    if schedule.tile and frame == Frame() and tokens.longest is not None:  # Already end to end.
+    end_to_end = schedule.tile and tokens.longest is not None
+    if end_to_end and frame == Frame():
         return tokens.ids.to(dtype, copy=True), tokens.starts[: rows + 1].clone()
     layout = layout_of(tokens, frame, rows, schedule)
-    offsets, total, _ = row_offsets(layout, frame, schedule)
+    if end_to_end and frame.limit == NO_LIMIT:  # All rows grow alike, so nothing need be read back.
+        growth = len(frame.slots) - 1 - frame.skip
+        offsets = tokens.starts.add(torch.arange(rows + 1, device=schedule.device), alpha=growth)
+        total = len(tokens.ids) + rows * growth
+    else:
+        offsets, total, _ = row_offsets(layout, frame, schedule)
     ids, cells = (schedule.empty((total,), dtype), _CELLS_PER_GPU_THREAD if schedule.tile else total + 1)
     schedule.launch(join_rows, -(-total // cells), layout, offsets, cells, ids)
     return ids, offsets[: rows + 1]

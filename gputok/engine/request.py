@@ -28,7 +28,7 @@ class Tokens(NamedTuple):
     starts: torch.Tensor  # int64, at least `rows` long.
     ends: torch.Tensor
     rows: int
-    longest: int | None = None  # Of any row, where that is known without reading the device.
+    longest: int | None = None  # Of any row. Known only where the rows lie end to end and fill `ids`.
     details: torch.Tensor | None = None  # int32 [token, 5]
 
 

@@ -12,7 +12,7 @@ from gputok.engine.host_runner import CHUNK_WEIGHT, HostRunner
 from gputok.engine.pipeline import Pipeline, compile_pipeline
 from gputok.engine.request import BadText, Request, Tokens
 from gputok.engine.rows import rows_of_strings
-from gputok.engine.text_runner import SLICE_WEIGHT, Slice, TextRunner
+from gputok.engine.text_runner import Slice, TextRunner
 from gputok.engine.transcode import pack_rows
 from gputok.runtime.schedule import Schedule
 from gputok.spec import Spec
@@ -27,7 +27,7 @@ class Runners:
         self.pipeline = self.host_pipeline.to(schedule.device)
         self.host = None if schedule.tile else HostRunner(self.pipeline, schedule)
         self.plain = TextRunner(self.pipeline, schedule)
-        self.chunk_weight = SLICE_WEIGHT if schedule.tile else CHUNK_WEIGHT
+        self.chunk_weight = self.plain.slice_weight if schedule.tile else CHUNK_WEIGHT
 
     @functools.cached_property
     def aligned(self) -> TextRunner:

@@ -19,8 +19,10 @@ from gputok.stages.stream import INVALID_OFFSETS, INVALID_TEXT, STATUS
 
 Result = TypeVar("Result")
 
-SLICE_WEIGHT = 1 << 22  # With the scratch that each byte needs, a few hundred megabytes.
-_KEPT_BYTES = 1 << 29  # Of idle workspaces.
+_SLICE_CAPACITY = 7 << 20  # With a row to spare it fits a workspace of 8 MiB, whose scratch is under 1 GB.
+_USUAL_GROWTH = 1.5
+_BLIND_CAPACITY = 1 << 22
+_KEPT_BYTES = 1 << 29  # Of idle workspaces, besides the newest.
 BAD_OFFSETS = "A Text's offsets must start at 0 or more, never decrease, and end within its data."
 
 
@@ -37,6 +39,8 @@ class Slice(NamedTuple):
 class TextRunner:
     def __init__(self, pipeline: Pipeline, schedule: Schedule, blanks: torch.Tensor | None = None) -> None:
         self.pipeline, self.schedule, self.blanks = pipeline, schedule, blanks
+        self._growth = min(pipeline.growth, _USUAL_GROWTH)
+        self.slice_weight = int(_SLICE_CAPACITY / self._growth)
         self._idle: list[tuple[Hashable, Workspace]] = []
 
     def run(
@@ -49,7 +53,7 @@ class TextRunner:
         """Reads back once. `meanwhile` is called while the device works."""
         rows = len(text.offsets) - 1
         size = text.size + rows + 1
-        capacity = capacity_for(int(size * min(self.pipeline.growth, 1.5)))
+        capacity = capacity_for(int(size * self._growth))
         while True:
             with self._started(text, request, capacity) as space:
                 if meanwhile:
@@ -75,7 +79,7 @@ class TextRunner:
         """Never reads back. `consume` also gets the state; if its status is set, the tokens are junk."""
         rows = len(text.offsets) - 1
         size = text.size + rows + 1
-        capacity = capacity_for(int(min(size * self.pipeline.growth, max(4 * size, SLICE_WEIGHT))))
+        capacity = capacity_for(int(min(size * self.pipeline.growth, max(4 * size, _BLIND_CAPACITY))))
         with self._started(text, request, capacity) as space:
             return consume(Tokens(space.output.ids, space.output.offsets, space.ends, rows), space.state)
 
@@ -103,18 +107,19 @@ class TextRunner:
         if device.type == "cuda":
             stream = torch.cuda.current_stream(device).cuda_stream
             capturing = torch.cuda.is_current_stream_capturing()
-        key = capacity, rows, dropout, stream
-        space = None if capturing else self._take(key)
+        key = dropout, stream
+        space = None if capturing else self._take(key, capacity, rows)
         space = space or Workspace(self.pipeline, self.schedule, capacity, rows, dropout=dropout)
         yield space
         if not capturing:
             self._idle.append((key, space))
-            while sum(idle.program.scratch_bytes for _, idle in list(self._idle)) > _KEPT_BYTES:
+            while sum(idle.program.scratch_bytes for _, idle in self._idle[:-1]) > _KEPT_BYTES:
                 del self._idle[:1]
 
-    def _take(self, key: Hashable) -> Workspace | None:
+    def _take(self, key: Hashable, capacity: int, rows: int) -> Workspace | None:
+        """Launches cover a workspace's whole capacity, so one that is far too large will not do."""
         for entry in list(self._idle):
-            if entry[0] == key:
+            if entry[0] == key and capacity <= entry[1].capacity <= 2 * capacity and rows <= entry[1].rows:
                 with contextlib.suppress(ValueError):  # Another thread was quicker.
                     self._idle.remove(entry)
                     return entry[1]

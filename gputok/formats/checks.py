@@ -24,11 +24,15 @@ def naming(name: object) -> Iterator[None]:
         raise type(error)(f"{name}: {error}") from None
 
 
-def read_file(path: StrPath) -> bytes:
+def as_path(path: StrPath) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InvalidTypeError(f"Expected a path, not {type(path).__name__}.")
+    return Path(path).expanduser()
+
+
+def read_file(path: StrPath) -> bytes:
     try:
-        return Path(path).expanduser().read_bytes()
+        return as_path(path).read_bytes()
     except (FileNotFoundError, NotADirectoryError):
         raise NotFoundError(f"{path}: no such file.") from None
     except IsADirectoryError:

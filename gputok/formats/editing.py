@@ -3,7 +3,7 @@
 import json
 import re
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,33 @@ def _edit_json(source: Source, edit: Callable[[dict[str, Any]], None]) -> Source
         edit(root)
     text = re.sub(f'"{tag}([^"]*)"', r"\1", json.dumps(root, ensure_ascii=False))
     return replace(source, data=text.encode(errors="backslashreplace"))
+
+
+def without_lengths(source: Source) -> Source:
+    """A `tokenizer.json` that neither pads nor truncates."""
+    return _edit_json(source, lambda root: root.update(truncation=None, padding=None))
+
+
+def with_edges(source: Source, before: Mapping[str, int], after: Mapping[str, int]) -> Source:
+    """Its template becomes these tokens around each text."""
+    if source.kind != "tokenizers":
+        return replace(source, before=list(before.values()), after=list(after.values()))
+
+    def framed(text: str, kind: int) -> list[dict[str, Any]]:
+        first, last = (
+            [{"SpecialToken": {"id": t, "type_id": kind}} for t in side] for side in (before, after)
+        )
+        return [*first, {"Sequence": {"id": text, "type_id": kind}}, *last]
+
+    template = {
+        "type": "TemplateProcessing",
+        "single": framed("A", 0),
+        "pair": framed("A", 0) + framed("B", 1),
+        "special_tokens": {
+            t: {"id": t, "ids": [index], "tokens": [t]} for t, index in {**before, **after}.items()
+        },
+    }
+    return _edit_json(source, lambda root: root.update(post_processor=template))
 
 
 def with_prefix_space(source: Source, wanted: bool) -> Source:

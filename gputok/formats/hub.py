@@ -17,8 +17,9 @@ class Folder:
         """Those of the files that exist."""
         return {name: read_file(self.path / name) for name in names if (self.path / name).is_file()}
 
-    def other_models(self) -> list[str]:
-        return sorted(path.name for path in self.path.glob("*.model"))
+    def matching(self, pattern: str, *likely: str) -> list[str]:
+        """The names that a pattern with one `*` could stand for. Only a folder can be listed."""
+        return sorted(path.relative_to(self.path).as_posix() for path in self.path.glob(pattern))
 
     def explain_absence(self) -> str:
         return "it has no tokenizer.json, .model, vocab.txt, or vocab.json with merges.txt"
@@ -49,8 +50,8 @@ class HubRepository(Folder):
             paths = list(pool.map(download, names))
         return {name: read_file(path) for name, path in zip(names, paths) if path}
 
-    def other_models(self) -> list[str]:
-        return []
+    def matching(self, pattern: str, *likely: str) -> list[str]:
+        return [pattern.replace("*", stem) for stem in likely]
 
     def explain_absence(self) -> str:
         if self.unreachable:

@@ -6,7 +6,8 @@ from typing import Any
 
 from gputok.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from gputok.formats.checks import read_file
-from gputok.formats.settings import ROLES, Settings, settings_from
+from gputok.formats.editing import without_lengths
+from gputok.formats.settings import Settings, settings_from
 from gputok.formats.source import Source
 from gputok.formats.tiktoken_ranks import write_ranks
 
@@ -53,8 +54,14 @@ def from_transformers(tokenizer: Any) -> tuple[Source, Settings]:
         data = backend.to_str().encode()
     except Exception as error:  # tokenizers raises nothing more specific.
         raise UnsupportedError(f"{name} has a component written in Python: {error}") from error
-    names = *ROLES, *Settings._fields, "model_input_names"
-    config = {key: getattr(tokenizer, key, None) for key in names}
+    config, source = config_from(tokenizer), Source("tokenizers", data, name, exact_floats=True)
+    if backend.truncation or backend.padding:  # transformers leaves its last call's there.
+        source = without_lengths(source)
     if backend is tokenizer:
         config["split_special_tokens"] = getattr(backend, "encode_special_tokens", None)
-    return Source("tokenizers", data, name, exact_floats=True), settings_from(config)
+    return source, settings_from(config)
+
+
+def config_from(tokenizer: Any) -> dict[str, Any]:
+    config = {key: getattr(tokenizer, key, None) for key in (*Settings._fields, "model_input_names")}
+    return getattr(tokenizer, "special_tokens_map", {}) | config

@@ -25,6 +25,7 @@ class Settings(NamedTuple):
     uses_type_ids: bool | None = None  # None: if the template for pairs has more than one type.
     split_special_tokens: bool | None = None  # None: as the reference does.
     clean_up_tokenization_spaces: bool = False  # Only `as_transformers` acts on this.
+    named_tokens: dict[str, str] | None = None  # Beyond ROLES, such as `image_token`, for chat templates.
 
 
 def _roles(tokens: str, *roles: str) -> dict[str, Any]:
@@ -85,7 +86,16 @@ def settings_from(config: dict[str, Any]) -> Settings:
     if not set(sides.values()) <= {"left", "right"}:
         raise FormatError(f'A side must be "left" or "right": {sides}.')
     roles: dict[str, Any] = {role: token_text(config.get(role)) for role in ROLES}
+    extras = config.get("extra_special_tokens")
+    named = {
+        name: str(token_text(token))
+        for name, token in (config | (extras if isinstance(extras, dict) else {})).items()
+        if name.endswith("_token")
+        and name not in (*ROLES, "use_auth_token")
+        and isinstance(token, str | dict)
+    }
     return Settings(
+        named_tokens=named or None,
         **roles,
         **sides,
         model_max_length=int(longest) if 0 < longest < _UNLIMITED else None,
@@ -101,5 +111,6 @@ def config_of(settings: Settings) -> dict[str, Any]:
     config = {name: value for name, value in settings._asdict().items() if value is not None or name in ROLES}
     if isinstance(template := settings.chat_template, dict):
         config["chat_template"] = [{"name": name, "template": text} for name, text in template.items()]
+    config |= config.pop("named_tokens", {})
     types = ["token_type_ids"] if config.pop("uses_type_ids", None) else []
     return config | {"model_input_names": ["input_ids", *types, "attention_mask"]}

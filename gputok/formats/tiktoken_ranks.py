@@ -52,6 +52,8 @@ def read_tiktoken(
         raise FormatError("Two tokens have the same rank, so the file is corrupt or truncated.")
     if missing := [byte for byte, char in enumerate(BYTE_CHARS) if char not in vocab]:
         raise UnsupportedError(f"The ranks lack the byte {missing[0]:#04x}: is the file truncated?")
+    if mistakable := [name for name in special_tokens if name in vocab and not name.isascii()]:
+        raise UnsupportedError(f"{mistakable[0]!r} cannot be added: it spells another token's bytes.")
     prefix = (spec.Prepend(" ", unless_present=True),) if add_prefix_space else ()
     ends = [name for name in ("<|endoftext|>", "<|end_of_text|>") if name in special_tokens]
     roles = [("eos_token", name) for name in ends[:1]]

@@ -7,10 +7,12 @@ from typing import Any
 
 from transformers import AddedToken, BatchEncoding, PreTrainedTokenizerBase
 
-from gputok.collate.options import ENCODING_OPTIONS
 from gputok.errors import InvalidValueError, UnsupportedError
+from gputok.formats.editing import with_edges
+from gputok.formats.live import config_from
 from gputok.formats.settings import ROLES, config_of, settings_from
-from gputok.integrations.encodings import Columns, LazyColumns, RowEncoding
+from gputok.integrations.columns import columns_of
+from gputok.integrations.encodings import LazyColumns, RowEncoding
 from gputok.tokenizer import Tokenizer
 
 _PASSED_ON = (
@@ -31,7 +33,6 @@ class GputokTokenizer(PreTrainedTokenizerBase):
     def __init__(self, tok: Tokenizer) -> None:
         self._tok, self._process = tok.to(tok.device), os.getpid()
         config = config_of(tok._state[0].settings)
-        config.setdefault("split_special_tokens", not tok._vocabulary.spec.matches_special_tokens)
         named = {config[role] for role in ROLES}
         others = [token for token in tok._vocabulary.special_tokens if token not in named]
         super().__init__(**config, extra_special_tokens=others)
@@ -44,8 +45,7 @@ class GputokTokenizer(PreTrainedTokenizerBase):
     def gputok_tokenizer(self) -> Tokenizer:
         """The tokenizer inside, with this one's special tokens and settings."""
         tok = self._here()
-        names = *tok._state[0].settings._fields, "model_input_names"
-        tok._adopt(settings_from({name: getattr(self, name, None) for name in names}))
+        tok._adopt(settings_from(config_from(self)))
         return tok
 
     def _here(self) -> Tokenizer:
@@ -111,6 +111,30 @@ class GputokTokenizer(PreTrainedTokenizerBase):
         templates = self._tok._vocabulary.spec.templates
         return sum(slot.id >= 0 for slot in (templates.pair if pair else templates.single))
 
+    # The template.
+
+    @property
+    def add_bos_token(self) -> bool:
+        return self._tok._vocabulary.spec.templates.single[0].id == self.bos_token_id
+
+    @add_bos_token.setter
+    def add_bos_token(self, wanted: bool) -> None:
+        self._frame(wanted, self.add_eos_token)
+
+    @property
+    def add_eos_token(self) -> bool:
+        return self._tok._vocabulary.spec.templates.single[-1].id == self.eos_token_id
+
+    @add_eos_token.setter
+    def add_eos_token(self, wanted: bool) -> None:
+        self._frame(self.add_bos_token, wanted)
+
+    def _frame(self, bos: bool, eos: bool) -> None:
+        if (bos, eos) != (self.add_bos_token, self.add_eos_token):
+            before = {self.bos_token: self.bos_token_id} if bos and self.bos_token else {}
+            after = {self.eos_token: self.eos_token_id} if eos and self.eos_token else {}
+            self._tok = self._here()._edited(with_edges(self._tok._source, before, after))
+
     # Encoding.
 
     def tokenize(
@@ -133,7 +157,7 @@ class GputokTokenizer(PreTrainedTokenizerBase):
             text, text_pair = zip(*text)
         pad_id = self.pad_token_id if options.pop("pads") else None
         as_tensors = return_tensors is not None and pad_id is not None
-        run = functools.partial(_columns, self._here(), list(text), text_pair, pad_id)
+        run = functools.partial(columns_of, self._here(), list(text), text_pair, pad_id)
         columns = run(options, as_tensors)
         rows, wants_mask = len(columns["input_ids"]), given.get("return_attention_mask")
         if wants_mask is False or (wants_mask is None and "attention_mask" not in self.model_input_names):
@@ -216,38 +240,3 @@ class GputokTokenizer(PreTrainedTokenizerBase):
             if cleans and self._tok.model_details()["model_type"] != "bpe"
             else text
         )
-
-
-def _columns(
-    tok: Tokenizer, texts: Any, pairs: Any, pad_id: int | None, options: dict[str, Any], as_tensors: bool
-) -> Any:
-    """A call's results as transformers gives them. Without `pad_id`, rows keep their own lengths."""
-    wanted = {name for name, value in options.items() if name.startswith("return_") and value}
-    if (
-        pad_id is None
-        and pairs is None
-        and not wanted - {"return_token_type_ids"}
-        and not any(s.type_id for s in tok._vocabulary.spec.templates.single)
-    ):
-        # Padding only to strip it again could take far more memory than the ids do.
-        rows = tok.encode_batch(texts, **{k: v for k, v in options.items() if k in ENCODING_OPTIONS}).tolist()
-        types = {"token_type_ids": [[0] * len(row) for row in rows]} if wanted else {}
-        return {"input_ids": rows, **types, "attention_mask": [[1] * len(row) for row in rows]}
-    batch = tok(texts, pairs, **options).to("cpu")
-    if pad_id is not None:
-        batch["input_ids"].masked_fill_(batch["attention_mask"] == 0, pad_id)
-    if as_tensors:
-        return dict(batch)
-    columns: Columns = {name: tensor.tolist() for name, tensor in batch.items()}
-    lengths = (
-        batch["attention_mask"].sum(1).tolist() if pad_id is None else [None] * len(columns["input_ids"])
-    )
-    for name in columns.keys() - {"overflow_to_sample_mapping"}:
-        columns[name] = [row[:length] for row, length in zip(columns[name], lengths)]
-    if "offset_mapping" in columns:
-        columns["offset_mapping"] = [list(map(tuple, row)) for row in columns["offset_mapping"]]
-    if "word_ids" in columns:
-        for name in ("word_ids", "sequence_ids"):
-            columns[name] = [[None if value < 0 else value for value in row] for row in columns[name]]
-        columns["tokens"] = [list(map(tok.id_to_token, row)) for row in columns["input_ids"]]
-    return columns

@@ -69,6 +69,11 @@ class Unigram(NamedTuple):
             code, size = utf8.decode(text, at)
             char_end, end, known = at + size, at, False
             node = 0 if self.openers.get(code) else MISSING
+            if node == MISSING and frontier <= at:
+                end, total = self.skip_unknowns(text, at, stop, total)
+                _offer(work, shift + end, at, self.unknowns.unk_id, total)
+                at = end
+                continue
             while end < stop and node != MISSING:
                 node, token = self.trie.step(node, text[end])
                 end += 1
@@ -82,6 +87,18 @@ class Unigram(NamedTuple):
         lead, first = _reverse_path(work, shift, start, stop)
         count = self.emit_path(text, start, first, work, base)
         return count, total, not self.running_float32 or lead > chars + 1
+
+    @device
+    def skip_unknowns(self, text: U8, at: int, stop: int, total: float) -> tuple[int, float]:
+        """Characters that no token holds. Every path takes them alike, so they put no lead in doubt."""
+        while at < stop:
+            code, size = utf8.decode(text, at)
+            if self.openers.get(code):
+                break
+            if self.running_float32 and abs(total) > RECENTRE_AT:
+                total = 0.0
+            at, total = at + size, self.add(total, self.scores[self.unknown_score])
+        return at, total
 
     @device
     def emit_path(self, text: U8, start: int, end: int, work: Work, base: int) -> int:

@@ -5,16 +5,22 @@ import threading
 from collections.abc import Generator, Iterator
 from typing import Any, TypeVar
 
+import torch
+
 Item = TypeVar("Item")
 
+_AHEAD = 2
 
-def ahead(items: Iterator[Item], most: int = 2) -> Generator[Item, None, None]:
-    """The same items, which a thread makes up to `most` ahead. Close it to stop the thread."""
+
+def ahead(items: Iterator[Item], device: torch.device) -> Generator[Item, None, None]:
+    """The same items, which a thread makes a little ahead for `device`. Close it to stop the thread."""
     made: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
-    room, closed = threading.Semaphore(most), threading.Event()
+    room, closed = threading.Semaphore(_AHEAD), threading.Event()
 
     def produce() -> None:
         try:
+            if device.type == "cuda":  # Or the thread would also make a context on GPU 0.
+                torch.cuda.set_device(device)
             while room.acquire() and not closed.is_set():
                 made.put((next(items), None))
         except BaseException as error:

@@ -31,7 +31,9 @@ def lowered(function: Callable[..., Any], kinds: tuple[Any, ...]) -> Any:
     flags.error_model, flags.nrt = "numpy", False
     contexts = cpu_target.typing_context, cpu_target.target_context
     with global_compiler_lock, target_override("cpu"):
-        return compiler.compile_extra(*contexts, function, kinds, None, flags, {})
+        library = contexts[1].codegen().create_library(function.__qualname__)
+        library._optimize_final_module = lambda: None  # It would vectorise for this CPU, whatever the target.
+        return compiler.compile_extra(*contexts, function, kinds, None, flags, {}, library)
 
 
 def linked(entry: Any) -> str:

@@ -49,13 +49,14 @@ done:
 }}
 """
 
-# Each argument is a parameter of its own, so that loads through it stay `ld.global`.
+# Each argument is a parameter of its own, so that loads through it stay `ld.global`. Without
+# builtins no loop becomes a memset, which PTX would do a byte at a time.
 CUDA_ENTRY = """
 declare i32 @body(ptr, ptr, ptr, i64)
 declare i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
 declare i32 @llvm.nvvm.read.ptx.sreg.ntid.x()
 declare i32 @llvm.nvvm.read.ptx.sreg.tid.x()
-define ptx_kernel void @{name}(i64 %items, {parameters}) {{
+define ptx_kernel void @{name}(i64 %items, {parameters}) "no-builtins" {{
   %unused = alloca ptr
   %block = alloca [{words} x i64]
   {stores}

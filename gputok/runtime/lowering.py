@@ -233,6 +233,7 @@ def _host_memory(call: Call) -> Any:
 
 @lowers(language.local_ints, Pointer(types.int32, checked=False))
 def _local_ints(call: Call) -> Any:
-    memory = cgutils.alloca_once(call.builder, ir.ArrayType(INT, language.LOCAL_INTS))
+    with call.builder.goto_entry_block():
+        memory = call.builder.alloca(ir.ArrayType(INT, language.LOCAL_INTS))
     memory.align = 64
     return call.returned_pointer(memory)
