@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 _SLICE_CAPACITY = 7 << 20  # With a row to spare it fits a workspace of 8 MiB, whose scratch is under 1 GB.
 _USUAL_GROWTH = 1.5
 _BLIND_CAPACITY = 1 << 22
-_KEPT_BYTES = 1 << 29  # Of idle workspaces, besides the newest.
+_KEPT_BYTES = 900 << 20  # Of idle workspaces.
 BAD_OFFSETS = "A Text's offsets must start at 0 or more, never decrease, and end within its data."
 
 
@@ -113,7 +113,7 @@ class TextRunner:
         yield space
         if not capturing:
             self._idle.append((key, space))
-            while sum(idle.program.scratch_bytes for _, idle in self._idle[:-1]) > _KEPT_BYTES:
+            while sum(idle.program.scratch_bytes for _, idle in list(self._idle)) > _KEPT_BYTES:
                 del self._idle[:1]
 
     def _take(self, key: Hashable, capacity: int, rows: int) -> Workspace | None:

@@ -13,7 +13,17 @@ import torch
 from gputok.models.bpe import Bpe
 from gputok.models.merging import LANE_BITS, NO_MERGE, SHORT, gather_live, join_pair
 from gputok.models.work import Work
-from gputok.runtime.language import I32, I64, LOCAL_INTS, choose, device, least_of_64, low_bits, outlined
+from gputok.runtime.language import (
+    I32,
+    I64,
+    LOCAL_INTS,
+    choose,
+    device,
+    least_of_64,
+    low_bits,
+    outlined,
+    prefetch,
+)
 from gputok.runtime.schedule import Program
 from gputok.stages.stream import Stream
 from gputok.structures.key_index import MISSING
@@ -21,6 +31,8 @@ from gputok.structures.key_index import MISSING
 MOST_MISSES = 64
 # A miss: its piece, its cells in `work`, and the count of its tokens: 0 until it is encoded.
 FROM, TO, BASE, COUNT, GAP, ENTRY, MISS = range(7)
+# A lookup: its pair, how far it has got in the tables, and the cell of `keys` that it is for.
+_KEY, _PLACE, _CELL, _LOOKUP = range(4)
 _NO_KEY = NO_MERGE << LANE_BITS
 
 
@@ -41,7 +53,7 @@ class Lockstep(NamedTuple):
     merged: I32
     alive: I64  # By miss.
     active: I32  # The misses that may still merge.
-    wanted: I32  # [lookup, 3]: the two symbols, and the cell of `keys` that the answer goes in.
+    wanted: I64  # [lookup, _LOOKUP]
 
     @outlined
     def encode_all(self, stream: Stream, misses: I64, count: int, work: Work) -> None:
@@ -85,14 +97,22 @@ class Lockstep(NamedTuple):
 
     @device
     def ask(self, at: int, left: int, right: int, cell: int) -> int:
-        self.wanted[at], self.wanted[at + 1], self.wanted[at + 2] = left, right, cell
-        return at + 3
+        self.wanted[at + _KEY], self.wanted[at + _CELL] = self.bpe.merges.key(left, right), cell
+        return at + _LOOKUP
 
     @device
     def answer(self, lookups: int) -> None:
-        for at in range(0, lookups, 3):
-            cell = self.wanted[at + 2]
-            rank, self.merged[cell] = self.bpe.merges.lookup_pair(self.wanted[at], self.wanted[at + 1])
+        """Each pass fetches what the next will read."""
+        merges, wanted = self.bpe.merges, self.wanted
+        for at in range(0, lookups, _LOOKUP):
+            wanted[at + _PLACE] = slot = merges.pairs.slot_for(wanted[at + _KEY])
+            prefetch(merges.pairs.slots, slot)
+        for at in range(0, lookups, _LOOKUP):
+            wanted[at + _PLACE] = pair = merges.pairs.index_in(wanted[at + _PLACE], wanted[at + _KEY])
+            prefetch(merges.results, pair + 1)
+        for at in range(0, lookups, _LOOKUP):
+            cell = wanted[at + _CELL]
+            rank, self.merged[cell] = merges.result(wanted[at + _PLACE])
             self.keys[cell] = rank << LANE_BITS | cell & LOCAL_INTS - 1
 
     @device
@@ -124,7 +144,6 @@ def batched(program: Program, model: Any) -> OneByOne | Lockstep:
     if not isinstance(model, Bpe):
         return OneByOne(model)
     cells = MOST_MISSES * LOCAL_INTS
-    keys, merged, active, wanted = (
-        program.buffer(size, torch.int32) for size in (cells, cells, MOST_MISSES, 3 * cells)
-    )
-    return Lockstep(model, keys, merged, program.buffer(MOST_MISSES, torch.int64), active, wanted)
+    keys, merged, active = (program.buffer(size, torch.int32) for size in (cells, cells, MOST_MISSES))
+    alive, wanted = (program.buffer(size, torch.int64) for size in (MOST_MISSES, _LOOKUP * cells))
+    return Lockstep(model, keys, merged, alive, active, wanted)

@@ -45,8 +45,15 @@ class Merges(NamedTuple):
     @device
     def lookup_pair(self, left: int, right: int) -> tuple[int, int]:
         """The rank, or NO_MERGE, and the merged id."""
-        key = left << self.id_bits | min(right, ~(-1 << self.id_bits))
-        result = self.results[self.pairs.find(key) + 1]
+        return self.result(self.pairs.find(self.key(left, right)))
+
+    @device
+    def key(self, left: int, right: int) -> int:
+        return left << self.id_bits | min(right, ~(-1 << self.id_bits))
+
+    @device
+    def result(self, pair: int) -> tuple[int, int]:
+        result = self.results[pair + 1]
         return result >> 32, result & 0xFFFFFFFF
 
     @device

@@ -10,22 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gputok.runtime.language import I32, I64, U8, choose, device, load_word, shift_right, wrapping_mul
+from gputok.runtime.language import I32, I64, U8, device, load_word, shift_right, wrapping_mul
 from gputok.structures.tensors import table, zeros
 
 MAX_BYTES, MAX_IDS = 15, 4
 _ENTRY = 4
 _TOP_BYTE = 56
 _PAYLOAD = (1 << _TOP_BYTE) - 1
-
-
-@device
-def piece_key(text: U8, start: int, size: int) -> tuple[int, int]:
-    """A longer piece than MAX_BYTES gets a key that is never stored."""
-    size = min(size, MAX_BYTES + 1)
-    mask, is_short = ~(-1 << (8 * size & 63)), size < 8
-    low = load_word(text, start) & choose(is_short, mask, -1)
-    return low, load_word(text, start + 8) & choose(is_short, 0, mask) | size << _TOP_BYTE
+NO_KEY = -1  # As a second word.
 
 
 @device
@@ -37,6 +29,14 @@ def nth_id(first: int, second: int, number: int) -> int:
 class PieceTable(NamedTuple):
     entries: I64
     shift: int
+    masks: I64  # [size, 2]: the bytes of a key's two words that are text.
+
+    @device
+    def key(self, text: U8, start: int, size: int) -> tuple[int, int]:
+        """A longer piece than MAX_BYTES gets a key that is never stored."""
+        size = min(size, MAX_BYTES + 1)
+        low, high = load_word(text, start), load_word(text, start + 8)
+        return low & self.masks[2 * size], high & self.masks[2 * size + 1] | size << _TOP_BYTE
 
     @device
     def line(self, low: int, high: int) -> int:
@@ -63,10 +63,11 @@ class PieceTable(NamedTuple):
         entries[line + 3] = load_word(ids, at + 2) & _PAYLOAD | count << _TOP_BYTE
 
     def copy(self) -> "PieceTable":
-        return PieceTable(table(self.entries.numpy(), np.int64), self.shift)
+        return self._replace(entries=table(self.entries.numpy(), np.int64))
 
 
 def new_piece_table(lines: int) -> PieceTable:
     """An empty table of at least so many cache lines."""
     bits = max(lines - 1, 1).bit_length()
-    return PieceTable(zeros(2 * _ENTRY << bits), 64 - bits)
+    masks = np.uint8(0xFF) * (np.arange(16) < np.arange(MAX_BYTES + 2)[:, None] % 16)
+    return PieceTable(zeros(2 * _ENTRY << bits), 64 - bits, table(masks.view(np.int64), np.int64))

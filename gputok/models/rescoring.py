@@ -7,7 +7,7 @@ characters, or could take the sum past the point at which sentencepiece re-centr
 
 from typing import NamedTuple
 
-from gputok.models.piece_table import PieceTable, nth_id, piece_key
+from gputok.models.piece_table import PieceTable, nth_id
 from gputok.models.slots import EMPTY, Slots
 from gputok.models.staged import Misses
 from gputok.models.unigram import RECENTRE_AT, Unigram
@@ -108,7 +108,7 @@ class RunningUnigram(NamedTuple):
     @device
     def known_sum(self, stream: Stream, at: int, end: int, total: float) -> float:
         """The sum after a word, if the piece table settles it; or NaN."""
-        model, (low, high) = self.unigram, piece_key(stream.text, at, end - at)
+        model, (low, high) = self.unigram, self.pieces.key(stream.text, at, end - at)
         count, first, second = self.pieces.probe(self.pieces.line(low, high), low, high)
         if count == 0 or not _is_far_from_recentring(model, end - at, total):
             return _NAN

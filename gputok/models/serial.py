@@ -10,7 +10,7 @@ import torch
 
 from gputok.models.batched import BASE, COUNT, ENTRY, FROM, GAP, MISS, MOST_MISSES, TO, batched
 from gputok.models.long_pieces import LongPieces
-from gputok.models.piece_table import MAX_BYTES, MAX_IDS, PieceTable, piece_key
+from gputok.models.piece_table import MAX_BYTES, MAX_IDS, NO_KEY, PieceTable
 from gputok.models.work import Work, new_work
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import (
@@ -18,6 +18,7 @@ from gputok.runtime.language import (
     I32,
     I64,
     U8,
+    block_has,
     count_bits,
     device,
     load_word,
@@ -30,13 +31,13 @@ from gputok.runtime.language import (
 )
 from gputok.runtime.schedule import Program
 from gputok.stages.added import AddedTokens
-from gputok.stages.stream import ADDED, EVENT, SKIP, Stream
+from gputok.stages.stream import ADDED, EVENT, SKIP, START, Stream
 
 _BATCH = 256
-_EDGES_AT_ONCE = 10
+_BITS_AT_ONCE = 10
 _SPARE = 8  # Ids, after each gap and each buffer.
 _KNOWN = -1
-_LOW, _HIGH, _LINE, _EDGE, _PROBE = range(5)  # A piece's key, its line, and its index in `edges`.
+_LOW, _HIGH, _LINE, _PROBE = range(4)  # A piece's key, and its line.
 _ROOM = _BATCH + 2 * BLOCK
 
 
@@ -52,50 +53,66 @@ class Caches(NamedTuple):
     long: LongPieces
 
 
+@device
+def _list_bits(places: I32, at: int, block: int, bits: int) -> int:
+    """Several at a time, wanted or not, so that the branch is predictable."""
+    stop = at + count_bits(bits)
+    while at < stop:
+        for k in range(_BITS_AT_ONCE):
+            places[at + k], bits = block + lowest_bit(bits), without_lowest_bit(bits)
+        at += _BITS_AT_ONCE
+    return stop
+
+
 class Pending(NamedTuple):
-    edges: I64
+    """A batch of pieces. An event counts as a piece of one byte, and removed text as none."""
+
+    starts: I32
+    ends: I32
+    events: I32  # Their places in `starts`.
     probes: I64  # [piece, _PROBE]
 
-    @device
-    def find_edges(self, stream: Stream, block: int, count: int) -> tuple[int, int]:
-        length = stream.length()
-        while block < length and count < _BATCH:
-            edges = stream.edges_in(block) & low_bits(length - block)
-            at, count = count, count + count_bits(edges)
-            # Several at a time, wanted or not, so that the branch is predictable.
-            while at < count:
-                for k in range(_EDGES_AT_ONCE):
-                    self.edges[at + k], edges = block + lowest_bit(edges), without_lowest_bit(edges)
-                at += _EDGES_AT_ONCE
-            block += BLOCK
-        return block, count
+    @outlined
+    def find_pieces(self, marks: U8, block: int, length: int, begun: int) -> tuple[int, int, int, int]:
+        """The next block, and the counts of starts, ends and events. The last piece may have no end yet."""
+        ended, self.events[0] = 0, 0
+        events = begun if marks[self.starts[0] * begun] & EVENT else 0
+        while block < length and begun < _BATCH:
+            before, inside = marks[block - 1] if block else SKIP, low_bits(length - block)
+            skipped, happen = block_has(marks, block, SKIP), block_has(marks, block, EVENT) & inside
+            after_skip, opened = skipped << 1 | (before & SKIP != 0), block_has(marks, block, START)
+            starts = ((opened | after_skip) & ~skipped | happen) & inside
+            ends = ((opened | skipped) & ~after_skip | happen << 1 | (before & EVENT != 0)) & inside
+            while happen:
+                self.events[events] = begun + count_bits(starts & low_bits(lowest_bit(happen)))
+                events, happen = events + 1, without_lowest_bit(happen)
+            begun = _list_bits(self.starts, begun, block, starts)
+            block, ended = block + BLOCK, _list_bits(self.ends, ended, block, ends)
+        return block, begun, ended, events
 
-    @device
-    def hash_pieces(self, stream: Stream, pieces: PieceTable, edges: int) -> int:
-        """Removed text is left out, and an event gets a key that misses."""
-        at, end = 0, self.edges[0]
-        for k in range(edges - 1):
-            start, end = end, self.edges[k + 1]
-            mark = stream.marks[start]
-            low, high = piece_key(stream.text, start, end - start | (mark & SKIP) * (MAX_BYTES + 1))
+    @outlined
+    def hash_pieces(self, text: U8, pieces: PieceTable, count: int, events: int) -> None:
+        for k in range(count):
+            low, high = pieces.key(text, self.starts[k], self.ends[k] - self.starts[k])
             line = pieces.line(low, high)
             prefetch(pieces.entries, line)
-            self.probes[at + _LOW], self.probes[at + _HIGH] = low, high
-            self.probes[at + _LINE], self.probes[at + _EDGE] = line, k
-            at += _PROBE * (mark & (SKIP | EVENT) != SKIP)
-        return at
+            self.probes[_PROBE * k + _LOW], self.probes[_PROBE * k + _HIGH] = low, high
+            self.probes[_PROBE * k + _LINE] = line
+        for k in range(events):
+            self.probes[_PROBE * self.events[k] + _HIGH] = NO_KEY
 
-    @device
+    @outlined
     def take_hits(self, pieces: PieceTable, at: int, stop: int, ids: I32, out: int) -> tuple[int, int]:
         while at < stop:
+            probe = _PROBE * at
             count, first, second = pieces.probe(
-                self.probes[at + _LINE], self.probes[at + _LOW], self.probes[at + _HIGH]
+                self.probes[probe + _LINE], self.probes[probe + _LOW], self.probes[probe + _HIGH]
             )
             if count == 0:
                 break
             store_word(ids, out, first)
             store_word(ids, out + 2, second)
-            at, out = at + _PROBE, out + count
+            at, out = at + 1, out + count
         return at, out
 
 
@@ -131,7 +148,7 @@ class Deferred(NamedTuple):
             if tokens <= 0 or misses[miss + ENTRY] == _KNOWN:
                 continue
             if stop - start <= MAX_BYTES and tokens <= MAX_IDS:
-                low, high = piece_key(text, start, stop - start)
+                low, high = caches.short.key(text, start, stop - start)
                 caches.short.learn(low, high, work.ids, base, tokens)
             else:
                 caches.long.remember(misses[miss + ENTRY], text, start, stop, work.ids, base, tokens)
@@ -178,10 +195,11 @@ def encode_serial(
     work: Work,
     output: Output,
 ) -> None:
-    block = edges = out = row = misses = 0
+    block = begun = out = row = misses = 0
     while block < stream.length():
-        block, edges = pending.find_edges(stream, block, edges)
-        at, stop = 0, pending.hash_pieces(stream, caches.short, edges)
+        block, begun, stop, events = pending.find_pieces(stream.marks, block, stream.length(), begun)
+        pending.hash_pieces(stream.text, caches.short, stop, events)
+        at = 0
         while True:
             at, out = pending.take_hits(caches.short, at, stop, output.ids, out)
             if misses == MOST_MISSES or (misses and at == stop and block >= stream.length()):
@@ -189,8 +207,7 @@ def encode_serial(
                 out, misses = deferred.close_gaps(misses, work, output, out, row), 0
             if at == stop:
                 break
-            edge, at = pending.probes[at + _EDGE], at + _PROBE
-            start, end = pending.edges[edge], pending.edges[edge + 1]
+            start, end, at = pending.starts[at], pending.ends[at], at + 1
             if stream.marks[start] & ADDED:
                 output.ids[out], out = added.ids[added.token_at(stream, start)[0]], out + 1
             elif stream.marks[start] & SKIP:
@@ -198,7 +215,7 @@ def encode_serial(
             else:
                 deferred.put_off(misses, caches, stream.text, start, end, out)
                 out, misses = out + end - start + _SPARE, misses + 1
-        pending.edges[0], edges = pending.edges[edges - 1], 1
+        pending.starts[0], begun = pending.starts[stop], begun - stop
     output.offsets[row] = out
 
 
@@ -212,7 +229,8 @@ def new_output(program: Program, capacity: int, rows: int) -> Output:
 def add_serial(
     program: Program, model: Any, added: AddedTokens, caches: Caches, stream: Stream, output: Output
 ) -> None:
-    pending = Pending(program.buffer(_ROOM, torch.int64), program.buffer(4 * _ROOM, torch.int64))
+    starts, ends, events = (program.buffer(_ROOM, torch.int32) for _ in range(3))
+    pending = Pending(starts, ends, events, program.buffer(_PROBE * _ROOM, torch.int64))
     work = new_work(program, stream.capacity + _SPARE)
     deferred = Deferred(program.buffer(MISS * MOST_MISSES, torch.int64))
     program.add(

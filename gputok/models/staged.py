@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gputok.models.piece_table import PieceTable, nth_id, piece_key
+from gputok.models.piece_table import PieceTable, nth_id
 from gputok.models.slots import EMPTY, ONE_ROW, SPAN_END, SPAN_START, SPAN_WORDS, Slots, new_slots
 from gputok.models.windows import Windows, mend_seams, next_edge
 from gputok.models.work import Work, new_work
@@ -56,7 +56,7 @@ def look_up(
                 total += _place_event(added, stream, slots, at) if mark & EVENT else 0
                 continue
             end = block + lowest_bit(edges) if edges else next_edge(stream, at + 1, at + 16)
-            low, high = piece_key(stream.text, at, end - at)
+            low, high = pieces.key(stream.text, at, end - at)
             count, first, second = pieces.probe(pieces.line(low, high), low, high)
             if count == 0 or at + count > stop or stream.aligned:
                 misses.starts[atomic_add(stream.state, MISSES, 1)] = at

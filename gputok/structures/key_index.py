@@ -30,10 +30,18 @@ class KeyIndex(NamedTuple):
 
     @device
     def find(self, key: int) -> int:
+        return self.index_in(self.slot_for(key), key)
+
+    @device
+    def slot_for(self, key: int) -> int:
         hashed = wrapping_mul(key, self.factor)
         pilot = self.pilots[shift_right(hashed, 32) * self.buckets >> 32]
         spread = wrapping_mul(hashed ^ shift_right(hashed, 32) ^ pilot, _SPREAD)
-        entry = self.slots[shift_right(spread, 32) * self.size >> 32]
+        return shift_right(spread, 32) * self.size >> 32
+
+    @device
+    def index_in(self, slot: int, key: int) -> int:
+        entry = self.slots[slot]
         return choose(entry >> self.index_bits == key, entry & ~(-1 << self.index_bits), MISSING)
 
 
