@@ -1,5 +1,8 @@
 """Rows of ids of different lengths, without padding."""
 
+import array
+import contextlib
+import functools
 import operator
 import struct
 from collections.abc import Iterator, Sized
@@ -134,6 +137,10 @@ def _joined(rows: Any) -> tuple[torch.Tensor, torch.Tensor]:
     rows = list(rows)
     if rows and (isinstance(rows[0], int) or getattr(rows[0], "ndim", 1) == 0):
         raise InvalidTypeError("Expected rows of ids, but found single ids. For one row, use decode.")
+    if set(map(type, rows)) == {list}:
+        with contextlib.suppress(OverflowError, TypeError):  # Ids that are not negative convert fastest.
+            flat = np.asarray(array.array("I", functools.reduce(operator.iadd, rows, [])), np.int64)
+            return torch.from_numpy(flat), torch.from_numpy(ends_of(list(map(len, rows))))
     parts = [_packed(row) if type(row) is list else flat_ids(row).tobytes() for row in rows]
     ids = torch.from_numpy(np.frombuffer(bytearray().join(parts), np.int64))
     offsets = torch.from_numpy(ends_of(list(map(len, parts))) // 8)

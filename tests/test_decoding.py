@@ -92,3 +92,12 @@ def test_strict_decoding(family):
     assert tok.decode(ids, errors="strict") == "𝔘"
     with pytest.raises(IncompleteSequenceError, match="row 0"):
         tok.decode(ids[:-1], errors="strict")
+
+
+@pytest.mark.parametrize("padding", ["", "long " * 200], ids=["short rows", "long rows"])
+def test_rows_keep_their_nuls_and_their_broken_ends(padding):
+    tok = trained.load("gpt2")
+    texts = [padding + text for text in ("a\0b", "", "\0", "é")]
+    rows = tok.encode_batch(texts, add_special_tokens=False).tolist()
+    assert tok.batch_decode(rows) == texts
+    assert tok.batch_decode([rows[1] + tok.encode("𝔘")[:2], rows[3]]) == [padding + "\ufffd", texts[3]]

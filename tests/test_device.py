@@ -48,6 +48,7 @@ def test_every_kernel_assembles():
     host_only = {
         "describe_strings",
         "seek_cuts",
+        "shorten_rows",
         "load_rows",
         "measure_rows",
         "write_rows",

@@ -1,5 +1,6 @@
 """Decodes rows of ids."""
 
+import contextlib
 import functools
 from collections.abc import Iterable
 from itertools import pairwise
@@ -12,6 +13,8 @@ from gputok.decoders.gather import DROPPED, IGNORED_ID, KEPT, SILENT, UNKNOWN, R
 from gputok.errors import IncompleteSequenceError, InvalidValueError, check_choice
 from gputok.spec import PieceDecoder, Spec
 from gputok.vocabulary import Vocabulary
+
+_SHORT_ROW = 256  # Bytes. Shorter rows are decoded as one string, to save a Python step for each.
 
 
 class Decoder:
@@ -77,16 +80,9 @@ class Decoder:
         rows = Rows(torch.from_numpy(ids), torch.from_numpy(offsets), len(offsets) - 1, fates)
         data, ends = gather(self.surfaces, rows)
         if ends[0] < 0:
-            at = -1 - ends[0]
+            at = -1 - int(ends[0])
             raise self._unknown(int(ids[at]), int(np.searchsorted(offsets, at, "right")) - 1)
-        lenient = errors if self.chain.replaces_like_python else "strict"
-        texts, faulty = [], []
-        for start, end in pairwise(ends):
-            try:
-                texts.append(str(data[start:end], "utf-8", lenient))
-            except UnicodeDecodeError:
-                faulty.append(len(texts))
-                texts.append("")
+        texts, faulty = _strings(data, ends, errors if self.chain.replaces_like_python else "strict")
         try:
             texts = self.chain.finish(texts, errors)
         except UnicodeDecodeError:
@@ -94,3 +90,20 @@ class Decoder:
         for row in faulty:
             texts[row] = slowly(row)
         return texts
+
+
+def _strings(data: memoryview, ends: np.ndarray, errors: str) -> tuple[list[str], list[int]]:
+    """The gathered rows, and which of them are not UTF-8."""
+    if ends[-1] < _SHORT_ROW * (len(ends) - 1):
+        with contextlib.suppress(UnicodeDecodeError):
+            texts = str(data[: ends[-1] - 1], "utf-8", errors).split("\0")
+            if len(texts) == len(ends) - 1:  # No row has a NUL of its own.
+                return texts, []
+    texts, faulty = [], []
+    for start, end in pairwise(ends.tolist()):
+        try:
+            texts.append(str(data[start : end - 1], "utf-8", errors))
+        except UnicodeDecodeError:
+            faulty.append(len(texts))
+            texts.append("")
+    return texts, faulty

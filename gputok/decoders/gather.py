@@ -39,7 +39,7 @@ def _fate(surfaces: Surfaces, rows: Rows, at: int) -> int:
 
 @Kernel
 def gather_bytes(item: int, surfaces: Surfaces, rows: Rows, ends: I64, text: U8, room: int) -> None:
-    """Writes as far as there is room, with eight bytes to spare, and leaves each row's end in `ends`.
+    """Writes as far as there is room, with a NUL after each row, and leaves their ends in `ends`.
 
     At an unknown id it stops, and leaves `-1 - its index` in `ends[0]`.
     """
@@ -68,7 +68,9 @@ def gather_bytes(item: int, surfaces: Surfaces, rows: Rows, ends: I64, text: U8,
                     text[out] = 0xFF  # Makes the row invalid, so that it takes the slow way.
             out, after_silence = out + size, False
             place = _FIRST * (surfaces.first_until_text != 0 and out == row_start)
-        ends[row + 1] = out
+        if out < room:
+            text[out] = 0
+        out = ends[row + 1] = out + 1
 
 
 def build_surfaces(
@@ -92,12 +94,12 @@ def build_surfaces(
     return Surfaces(table(spans, np.int64), data, len(spans[0]), first_until_text)
 
 
-def gather(surfaces: Surfaces, rows: Rows) -> tuple[memoryview, list[int]]:
+def gather(surfaces: Surfaces, rows: Rows) -> tuple[memoryview, np.ndarray]:
     """All the rows' bytes, and their offsets; or a negative first offset, as in `gather_bytes`."""
-    ends, room = np.zeros(rows.size + 1, np.int64), 8 * len(rows.ids) + 64
+    ends, room = np.zeros(rows.size + 1, np.int64), 8 * len(rows.ids) + rows.size + 64
     while True:
         text = np.empty(room, np.uint8)
         gather_bytes(surfaces, rows, torch.from_numpy(ends), torch.from_numpy(text), room)
         if ends[0] < 0 or ends[-1] + 16 <= room:
-            return text.data, ends.tolist()
+            return text.data, ends
         room = int(ends[-1]) + 16

@@ -1,8 +1,9 @@
-"""Batches that are too large for one run: divides them, runs the shares, and joins the results."""
+"""Runs a batch: at once if it is small, and otherwise in shares, whose results are joined."""
 
 import functools
 from collections.abc import Callable, Iterator
 from itertools import pairwise
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from gputok.engine.transcode import pack_rows
 from gputok.runtime import threads
 from gputok.spec import FIRST_TEXT
 
+Result = TypeVar("Result")
 Source = HostRows | Text
 Keeper = Callable[[int, Frame, bool, float], Callable[[Tokens], None]]
 
@@ -49,38 +51,70 @@ def slices_of(runners: Runners, text: Text) -> Iterator[Slice]:
         yield Slice(data, offsets[first : stop + 1], size, int(places[first]), trusted)
 
 
-def gather(runners: Runners, source: Source, request: Request) -> Tokens:
-    """The tokens of every row, or at least as many as the request needs."""
+def run(runners: Runners, source: Source, request: Request, consume: Callable[[Tokens], Result]) -> Result:
+    """Calls `consume` with the tokens of every row, or at least as many as the request needs."""
+    if is_small(runners, source):
+        return _run_once(runners, source, request, consume)
     if request.details or request.dropout or request.limit == NO_LIMIT:
-        return _gather_whole(runners, source, request, Frame())
+        return _run_whole(runners, source, request, Frame(), consume)
     frame = Frame(limit=request.limit, keep_end=request.keep_end)
     if isinstance(source, Text):
-        return _gather_whole(runners, source, request, frame)
-    return _gather_cut(runners, source, request, frame, _UNITS_PER_TOKEN * request.limit + 32)
+        return _run_whole(runners, source, request, frame, consume)
+    return _run_cut(runners, source, request, frame, _UNITS_PER_TOKEN * request.limit + 32, consume)
 
 
-def _gather_whole(runners: Runners, source: Source, request: Request, frame: Frame) -> Tokens:
-    ids, offsets, details = collect(runners, source, request, frame, torch.int32)
+def _run_once(
+    runners: Runners, source: Source, request: Request, consume: Callable[[Tokens], Result]
+) -> Result:
+    if isinstance(source, Text):
+        (whole,) = slices_of(runners, source)
+        return runners.text_runner(request).run(whole, request, consume)
+    return runners.run_chunk(Chunk(source, 0, source.size, source.weight), request, consume)
+
+
+def _run_whole(
+    runners: Runners, source: Source, request: Request, frame: Frame, consume: Callable[[Tokens], Result]
+) -> Result:
+    if is_small(runners, source):
+        return _run_once(runners, source, request, consume)
+    return consume(_tokens(*collect(runners, source, request, frame, torch.int32)))
+
+
+def _tokens(ids: torch.Tensor, offsets: torch.Tensor, details: torch.Tensor | None = None) -> Tokens:
     return Tokens(ids, offsets[:-1], offsets[1:], len(offsets) - 1, None, details)
 
 
-def _gather_cut(runners: Runners, rows: HostRows, request: Request, frame: Frame, units: int) -> Tokens:
+def _run_cut(
+    runners: Runners,
+    rows: HostRows,
+    request: Request,
+    frame: Frame,
+    units: int,
+    consume: Callable[[Tokens], Result],
+) -> Result:
     """Long rows are cut to about `units`, and tried again longer if that proves too short."""
-    has_long_rows = rows.entries()[:, COUNT].max(initial=0) > units
+    has_long_rows = rows.weight > (units + 1) * rows.size or rows.entries()[:, COUNT].max() > units
     if not (has_long_rows and runners.cuts.before and (runners.cuts.resumable or not frame.keep_end)):
-        return _gather_whole(runners, rows, request, frame)
+        return _run_whole(runners, rows, request, frame, consume)
     parts, cut = shorten(rows, runners.cuts, units, frame.keep_end)
-    needed = frame.limit + (max(runners.letter_sizes) if frame.keep_end else 0)
-    tokens = _gather_whole(runners, parts, request, frame._replace(limit=needed))
-    short = cut[(tokens.ends - tokens.starts).cpu().numpy()[cut] < needed]
+    needed = frame._replace(limit=frame.limit + (max(runners.letter_sizes) if frame.keep_end else 0))
+
+    def copied(tokens: Tokens) -> Tokens:
+        return _tokens(*join(tokens, needed, torch.int32, runners.schedule))
+
+    def consume_if_enough(tokens: Tokens) -> tuple[np.ndarray, Any]:
+        short = cut[tokens.ends.cpu().numpy()[cut] - tokens.starts.cpu().numpy()[cut] < needed.limit]
+        return short, (copied if len(short) else consume)(tokens)
+
+    short, first = _run_whole(runners, parts, request, needed, consume_if_enough)
     if not len(short):
-        return tokens
-    again = _gather_cut(
-        runners, rows_of_entries(rows.entries()[short], rows.owner), request, frame, 4 * units
+        return first
+    again = _run_cut(
+        runners, rows_of_entries(rows.entries()[short], rows.owner), request, frame, 4 * units, copied
     )
-    starts, ends, which = tokens.starts.clone(), tokens.ends.clone(), torch.from_numpy(short)
-    starts[which], ends[which] = again.starts + len(tokens.ids), again.ends + len(tokens.ids)
-    return Tokens(torch.cat([tokens.ids, again.ids]), starts, ends, tokens.rows)
+    starts, ends, which = first.starts.clone(), first.ends.clone(), torch.from_numpy(short)
+    starts[which], ends[which] = again.starts + len(first.ids), again.ends + len(first.ids)
+    return consume(Tokens(torch.cat([first.ids, again.ids]), starts, ends, first.rows))
 
 
 def collect(runners: Runners, source: Source, request: Request, frame: Frame, dtype: torch.dtype) -> Joined:

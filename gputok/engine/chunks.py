@@ -8,7 +8,16 @@ import numpy as np
 import torch
 
 from gputok.engine.cuts import Cuts
-from gputok.engine.rows import COUNT, WEIGHT, HostRows, narrowed, rows_of_entries, seek_cuts
+from gputok.engine.rows import (
+    COUNT,
+    ENTRY,
+    WEIGHT,
+    HostRows,
+    narrowed,
+    rows_of_entries,
+    seek_cuts,
+    shorten_rows,
+)
 
 _CUT_REACH = 1 << 12  # Text with no cut in so many characters is unlikely to have one soon.
 
@@ -44,10 +53,9 @@ def divide(rows: HostRows, weight: int, cuts: Callable[[], Cuts] | None) -> Iter
 def _parts(chunk: Chunk, weight: int, cuts: Cuts) -> Iterator[Chunk]:
     count = chunk.weight - 1
     places = np.arange(weight, count - weight // 2, weight)
-    found = _seek(
-        chunk.rows, cuts, np.full(len(places), chunk.first), places, 1, min(_CUT_REACH, weight // 2)
-    )
-    stops = np.append(found[found > 0], count)
+    reach = min(_CUT_REACH, weight // 2)
+    seek_cuts(chunk.rows.table, cuts, chunk.first, torch.from_numpy(places), len(places), reach)
+    stops = np.append(places[places > 0], count)
     starts = np.append(0, stops[:-1] - 1)
     entry = chunk.rows.entries()[[chunk.first] * len(stops)]
     parts = rows_of_entries(narrowed(entry, starts, stops), chunk.rows.owner)
@@ -57,20 +65,9 @@ def _parts(chunk: Chunk, weight: int, cuts: Cuts) -> Iterator[Chunk]:
 
 def shorten(rows: HostRows, cuts: Cuts, units: int, keep_end: bool) -> tuple[HostRows, np.ndarray]:
     """Keeps a little over `units` of each much longer row. Also returns which rows those are."""
-    entries = rows.entries()
-    long = np.flatnonzero(entries[:, COUNT] > units + units // 4)
-    counts = entries[long, COUNT]
-    places = counts - units if keep_end else np.full(len(long), units)
-    found = _seek(rows, cuts, long, places, -1 if keep_end else 1, _CUT_REACH + units)
-    long, counts, found = long[found > 0], counts[found > 0], found[found > 0]
-    starts, stops = (found - 1, counts) if keep_end else (0, found)
-    entries = entries.copy()
-    entries[long] = narrowed(entries[long], starts, stops)
-    return rows_of_entries(entries, rows.owner), long
-
-
-def _seek(
-    rows: HostRows, cuts: Cuts, which: np.ndarray, places: np.ndarray, step: int, reach: int
-) -> np.ndarray:
-    seek_cuts(rows.table, cuts, torch.from_numpy(which), torch.from_numpy(places), len(which), step, reach)
-    return places
+    end = ENTRY * rows.size
+    out = np.empty(end + 2 + rows.size, np.int64)
+    table = torch.from_numpy(out)
+    shorten_rows(rows.table, rows.size, cuts, units, _CUT_REACH + units, keep_end, table)
+    weight, count = out.data[end : end + 2]
+    return HostRows(table, rows.size, weight, rows.owner), out[end + 2 : end + 2 + count]

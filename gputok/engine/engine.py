@@ -9,7 +9,6 @@ import torch
 
 from gputok.engine import batches, inputs
 from gputok.engine.batches import Source
-from gputok.engine.chunks import Chunk
 from gputok.engine.collector import Joined
 from gputok.engine.layout import Frame, join
 from gputok.engine.pipeline import Pipeline
@@ -77,12 +76,7 @@ class Engine(Runners):
     def _encode(self, source: Source, request: Request, consume: Callable[[Tokens], Result]) -> Result:
         if self.pipeline.model.can_fail:
             consume = functools.partial(_checked, consume)
-        if not batches.is_small(self, source):
-            return consume(batches.gather(self, source, request))
-        if isinstance(source, Text):
-            (whole,) = batches.slices_of(self, source)
-            return self.text_runner(request).run(whole, request, consume)
-        return self.run_chunk(Chunk(source, 0, source.size, source.weight), request, consume)
+        return batches.run(self, source, request, consume)
 
 
 def _checked(consume: Callable[[Tokens], Result], tokens: Tokens) -> Result:

@@ -105,24 +105,48 @@ def _is_among(letters: int, unit: int) -> bool:
     return 0 <= unit - 0x61 < 26 and letters >> unit - 0x61 & 1 != 0
 
 
+@device
+def _nearest_cut(table: I64, entry: int, cuts: Cuts, at: int, step: int, reach: int) -> int:
+    """Goes along a row, by `step`, to a cut's space; or gives -1 if none is within reach."""
+    stop = at + step * reach
+    while at != stop and 0 < at < table[entry + COUNT] - 2:
+        if (
+            _unit(table, entry, at) == 0x20
+            and _is_among(cuts.before, _unit(table, entry, at - 1))
+            and _is_among(cuts.after, _unit(table, entry, at + 1))
+            and _is_among(-1, _unit(table, entry, at + 2))
+        ):
+            return at
+        at += step
+    return -1
+
+
 @Kernel
-def seek_cuts(
-    item: int, table: I64, cuts: Cuts, rows: I64, places: I64, count: int, step: int, reach: int
-) -> None:
-    """Moves each place in its row, by `step`, to a cut's space; or to -1 if none is within reach."""
+def seek_cuts(item: int, table: I64, cuts: Cuts, row: int, places: I64, count: int, reach: int) -> None:
     for k in range(count):
-        entry, at, places[k] = ENTRY * rows[k], places[k], -1
-        stop = at + step * reach
-        while at != stop and 0 < at < table[entry + COUNT] - 2:
-            if (
-                _unit(table, entry, at) == 0x20
-                and _is_among(cuts.before, _unit(table, entry, at - 1))
-                and _is_among(cuts.after, _unit(table, entry, at + 1))
-                and _is_among(-1, _unit(table, entry, at + 2))
-            ):
-                places[k] = at
-                break
-            at += step
+        places[k] = _nearest_cut(table, ENTRY * row, cuts, places[k], 1, reach)
+
+
+@Kernel
+def shorten_rows(
+    item: int, table: I64, count: int, cuts: Cuts, units: int, reach: int, keep_end: int, out: I64
+) -> None:
+    """Fills `out` with the new table, its total weight, how many rows were cut, and which."""
+    weight, listed = 0, 0
+    for row in range(count):
+        entry = ENTRY * row
+        start, stop, width = 0, table[entry + COUNT], table[entry + WIDTH]
+        if stop > units + units // 4:
+            cut = _nearest_cut(
+                table, entry, cuts, stop - units if keep_end else units, 1 - 2 * keep_end, reach
+            )
+            if cut > 0:
+                start, stop = (cut - 1, stop) if keep_end else (0, cut)
+                out[ENTRY * count + 2 + listed], listed = row, listed + 1
+        weight += stop - start + 1
+        out[entry + ADDRESS], out[entry + WIDTH] = table[entry + ADDRESS] + start * max(width, 1), width
+        out[entry + COUNT], out[entry + WEIGHT] = stop - start, weight
+    out[ENTRY * count], out[ENTRY * count + 1] = weight, listed
 
 
 def narrowed(entries: np.ndarray, starts: Any, stops: Any) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Finds a key's index in a fixed list, by perfect hashing: two loads, and no branch.
 
     pilots  | a byte for every three keys |     chosen so that no two keys share a slot
-    slots   | key, index |                      one word each, and nearly all in use
+    slots   | key, index |                      one word each, and most in use
 
 Lookups miss the cache more than they compute, so the table is as small as it can be. Values stay
 with the caller, in the list's order, which keeps the common ones together.
@@ -53,7 +53,7 @@ def build_key_index(keys: Any) -> KeyIndex:
         raise UnsupportedError("The vocabulary is too large for its tables.")
     keys, from_end = np.unique(given[::-1], return_index=True)
     entries = np.append(keys << index_bits | len(given) - 1 - from_end, MISSING)
-    buckets, size, factors = len(keys) // 3 + 1, len(keys) * 6 // 5 + 8, random.Random(0)
+    buckets, size, factors = len(keys) // 3 + 1, len(keys) * 9 // 7 + 8, random.Random(0)
     while True:
         factor = factors.getrandbits(63) | 1
         if placed := _place(keys.astype(np.uint64) * np.uint64(factor), buckets, size):
