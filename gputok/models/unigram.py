@@ -68,7 +68,7 @@ class Unigram(NamedTuple):
                 total = 0.0
             code, size = utf8.decode(text, at)
             char_end, end, known = at + size, at, False
-            node = 0 if self.openers.get(code) else MISSING
+            node = self.trie.root(0) if self.openers.get(code) else MISSING
             if node == MISSING and frontier <= at:
                 end, total = self.skip_unknowns(text, at, stop, total)
                 _offer(work, shift + end, at, self.unknowns.unk_id, total)

@@ -125,7 +125,7 @@ class Finder(NamedTuple):
 
     @device
     def match_at(self, stream: Stream, at: int) -> tuple[int, int]:
-        found, end, node = MISSING, at, self.late
+        found, end, node = MISSING, at, self.tokens.trie.root(self.late)
         while node != MISSING and not _is_hidden(stream, at, self.own_mark()):
             node, token = self.tokens.trie.step(node, stream.text[at])
             at += 1
