@@ -62,6 +62,13 @@ class LongPieces(NamedTuple):
         return count
 
     @device
+    def recall_indent(self, text: U8, start: int, stop: int, ids: I32, out: int) -> int:
+        """Indents recur so often that their entries need no fetching ahead. Other pieces give 0."""
+        if text[stop - 1] != 0x20:
+            return 0
+        return self.recall(self.entry_for(text, start, stop), text, start, stop, ids, out)
+
+    @device
     def remember(self, entry: int, text: U8, start: int, stop: int, ids: I32, base: int, count: int) -> None:
         if (stop - start + 7 >> 3) + (count + 1 >> 1) < _ENTRY:
             self.entries[entry] = stop - start << 32 | count

@@ -213,8 +213,10 @@ def encode_serial(
             elif stream.marks[start] & SKIP:
                 output.offsets[row], row = out, row + 1
             else:
-                deferred.put_off(misses, caches, stream.text, start, end, out)
-                out, misses = out + end - start + _SPARE, misses + 1
+                known = caches.long.recall_indent(stream.text, start, end, output.ids, out)
+                if not known:
+                    deferred.put_off(misses, caches, stream.text, start, end, out)
+                out, misses = out + (known or end - start + _SPARE), misses + (not known)
         pending.starts[0], begun = pending.starts[stop], begun - stop
     output.offsets[row] = out
 
