@@ -87,7 +87,7 @@ def _edges(roots: tuple[Mapping[bytes, int], ...]) -> tuple[np.ndarray, np.ndarr
 
 
 def _place(parents: np.ndarray, labels: np.ndarray, roots: int) -> np.ndarray:
-    """Each node's place, or MISSING for a leaf. Nodes try places at random, many at once, the widest first."""
+    """Each node's place, or MISSING for a leaf. Nodes try at random, many at once, the widest first."""
     widths = np.bincount(parents, minlength=roots + len(parents))
     places, low = np.full(len(widths), MISSING), _BYTES * roots
     places[:roots], widths[:roots] = np.arange(0, low, _BYTES), 0
