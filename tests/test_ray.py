@@ -46,14 +46,16 @@ def actors():
     return found
 
 
-def test_a_cluster_gives_the_same_bytes_even_if_a_worker_is_killed(address, tmp_path):
+def test_a_cluster_gives_the_same_bytes_even_if_its_workers_are_killed(address, tmp_path):
     path = written(tmp_path / "a.jsonl", CLEAN * 1500)
     subprocess.run(command(path, tmp_path / "local"), check=True)
     with subprocess.Popen(command(path, tmp_path / "ray", "--ray", address)) as process:
         wait_for(lambda: (tmp_path / "ray/shard-0000002.idx").exists() or process.poll() is not None)
+        wait_for(lambda: len(actors()) == 2 or process.poll() is not None)  # One may be slower to start.
         workers = actors()
         assert len(workers) == 2
-        os.kill(workers[0], signal.SIGKILL)
+        for worker in workers:
+            os.kill(worker, signal.SIGKILL)
     assert process.returncode == 0
     assert contents(tmp_path / "ray") == contents(tmp_path / "local")
 
