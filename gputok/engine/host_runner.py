@@ -16,7 +16,7 @@ from gputok.stages.stream import OVERFLOW, STATUS
 
 Result = TypeVar("Result")
 
-# Characters in a chunk. On an EPYC with 512 KiB of L2, half this was 6% slower, and twice no faster.
+# Characters in a chunk. On two EPYC cores with 1 MiB of L2 each, half this and twice were both slower.
 CHUNK_WEIGHT = 1 << 18
 _CAPACITY = 4 * 2 * CHUNK_WEIGHT + 1024  # Pages that a chunk does not touch cost nothing.
 
