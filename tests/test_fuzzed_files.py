@@ -108,6 +108,19 @@ def test_fuzzed_models_and_charsmaps(seed):
         )
 
 
+@pytest.mark.parametrize(("key", "cut"), [("ª", 1), ("▁", 1), ("▁", 2), ("\U0001d400", 3), ("e\u0301", 2)])
+def test_a_charsmap_key_that_ends_inside_a_character_is_refused(key, cut):
+    damaged = bytearray(trained.charsmap())
+    units, index = memoryview(damaged)[4 : 4 + int.from_bytes(damaged[:4], "little")].cast("I"), 0
+    for byte in key.encode()[:cut]:
+        index ^= (units[index] >> 10 << (8 if units[index] & 1 << 9 else 0)) ^ byte
+    units[index] |= 1 << 8
+    proto = trained.proto_of(trained.source("spm unigram"))
+    proto.normalizer_spec.precompiled_charsmap = bytes(damaged)
+    with pytest.raises(GputokError, match="ends inside a character"):
+        Tokenizer.from_bytes(proto.SerializeToString(), "cpu")
+
+
 @pytest.mark.parametrize("seed", seeds(2))
 def test_fuzzed_rank_files(seed, tmp_path, monkeypatch):
     monkeypatch.setitem(os.environ, "TIKTOKEN_CACHE_DIR", "")

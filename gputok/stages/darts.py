@@ -77,11 +77,21 @@ def read_darts(data: bytes) -> Survey:
     index, labels = np.arange(len(units)), units & _LABEL
     nodes = index[(labels > 0) & (labels < 256)]
     parents, bases = nodes ^ labels[nodes], index ^ _offset(units)
+
+    def children(level: np.ndarray) -> np.ndarray:
+        return nodes[np.isin(parents, bases[level])]
+
     levels = [nodes[parents == bases[0]]]
     while len(levels[-1]):
         if len(levels) > _MAX_KEY_BYTES:
             raise FormatError(f"The charsmap is corrupt: a key is over {_MAX_KEY_BYTES} bytes long.")
-        levels.append(nodes[np.isin(parents, bases[levels[-1]])])
+        levels.append(children(levels[-1]))
+
+    reached, unfinished = np.concatenate(levels), levels[-1]
+    for lead in (0xF0, 0xE0, 0xC0):  # The nodes at least 3, 2 and 1 bytes short of a character.
+        unfinished = np.concatenate([children(unfinished), reached[labels[reached] >= lead]])
+    if (units[unfinished] & _ENDS_KEY).any():
+        raise FormatError("The charsmap is corrupt: a key ends inside a character.")
 
     zeros = np.flatnonzero(texts == 0)
     growth, ends = 1.0, zeros[np.searchsorted(zeros, np.arange(len(texts)))]
