@@ -1,5 +1,6 @@
 """Draws pipelines at random, trains them with the references, and compares."""
 
+import itertools
 import json
 import random
 
@@ -139,6 +140,44 @@ def test_tokenizers(seed, schedule):
     reference.encode_special_tokens = True
     expected = [encoding.ids for encoding in reference.encode_batch(texts)]
     assert_rows(texts, tok.encode_batch(texts, split_special_tokens=True).tolist(), expected)
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("trims", [False, True])
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"normalizer": normalizers.Replace("~", "")},
+        {"normalizer": normalizers.Replace(" ", "▁")},
+        {"normalizer": normalizers.BertNormalizer(clean_text=False)},
+        {"pre_tokenizer": pre_tokenizers.WhitespaceSplit()},
+        {"pre_tokenizer": pre_tokenizers.Metaspace()},
+    ],
+)
+def test_offsets_of_added_tokens_whose_spaces_overlap(parts, trims, late, schedule):
+    reference = tokenizers.Tokenizer(models.WordLevel({"<unk>": 0}, "<unk>"))
+    for name, part in parts.items():
+        setattr(reference, name, part)
+    reference.post_processor = processors.ByteLevel(trim_offsets=trims)
+    reference.add_tokens(
+        [
+            AddedToken("x", rstrip=True, normalized=late),
+            AddedToken("\n", rstrip=True, normalized=late),
+            AddedToken("  ", normalized=late),
+            AddedToken(" o", lstrip=True, rstrip=True, normalized=late),
+            AddedToken("你", lstrip=True, normalized=True),
+        ]
+    )
+    texts = ["".join(chars) for chars in itertools.product("x\n o~你", repeat=4)] + ["\n     ", " o o o"]
+    reference, tok = twin_of(reference, schedule)
+    assert_like_tokenizers(tok, reference, [text for text in texts if encodes(reference, text)])
+
+
+def encodes(reference, text):
+    try:
+        return reference.encode(text) is not None
+    except BaseException:  # It panics where a token lies within the spaces that another took.
+        return False
 
 
 @pytest.mark.parametrize("seed", seeds(60))

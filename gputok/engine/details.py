@@ -7,6 +7,7 @@ import torch
 from gputok.engine.workspace import Workspace
 from gputok.models.slots import EMPTY, LEADING, SPAN_END, SPAN_START, SPAN_WORDS
 from gputok.spec import Spec
+from gputok.stages.added import EXTENT_WORDS, LATE
 from gputok.stages.stream import ADDED, EVENT, SKIP, START
 from gputok.unicode.byte_chars import BYTE_CHARS
 from gputok.unicode.tables import char_class
@@ -19,7 +20,7 @@ def token_details(
     stream, length = space.stream, int(space.stream.size)
     marks = stream.marks[:length]
     places = (space.slots.ids[:length] != EMPTY).nonzero().ravel()
-    spans = space.slots.spans.view(-1, SPAN_WORDS)[places].long()
+    extents = _extents(space, places)
 
     is_row, skipped = marks & (EVENT | ADDED) == EVENT, marks & SKIP != 0
     opens = torch.where(skipped, marks & EVENT != 0, (marks & START != 0) | skipped.roll(1))
@@ -31,13 +32,24 @@ def token_details(
     data = text.data[int(text.offsets[0]) : int(text.offsets[-1])]
     is_lead = data & 0xC0 != 0x80
     chars = torch.cat([offsets[:1], is_lead.cumsum(0)])  # Characters that start before a byte.
-    first, last = (stream.origin[at] - rows for at in (spans[:, SPAN_START], spans[:, SPAN_END] - 1))
+    first, last = extents[:, 0] - rows, extents[:, 1] - rows
     before = chars[offsets[rows]]
 
-    trims = spans[:, LEADING:]
+    trims = extents[:, 2:]
     if blanks is not None:
         trims = torch.where(trims == EMPTY, blanks[ids.clamp(max=len(blanks) - 1)], trims)
     return torch.column_stack([chars[first] - 1 - before, chars[last] - before, word, trims]).int()
+
+
+def _extents(space: Workspace, places: torch.Tensor) -> torch.Tensor:
+    """[token, EXTENT_WORDS], from the model's spans and from what each pass noted of added tokens."""
+    origin, spans = space.stream.origin, space.slots.spans.view(-1, SPAN_WORDS)[places]
+    firsts, passes = origin[spans[:, SPAN_START]], space.stream.marks[places] & (ADDED | LATE)
+    extents = torch.column_stack([firsts, origin[spans[:, SPAN_END] - 1], spans[:, LEADING:]])
+    for late, noted in space.extents.items():
+        found = (passes == ADDED | LATE * late)[:, None]
+        extents = torch.where(found, noted.view(-1, EXTENT_WORDS)[firsts * found[:, 0]], extents)
+    return extents
 
 
 def blank_counts(spec: Spec) -> torch.Tensor:

@@ -13,6 +13,7 @@ from gputok.models.staged import add_staged, describe_unknowns
 from gputok.models.unigram import Unigram
 from gputok.models.work import new_work
 from gputok.runtime.schedule import Program, Schedule
+from gputok.stages.added import Finder
 from gputok.stages.stream import STATE_WORDS, new_stream
 
 
@@ -41,6 +42,8 @@ class Workspace:
         if cache:
             program.add(load_rows, 1, self.call, self.source)
         self.stream = stream = add_stages(program, pipeline.stages, self.source, self.mode)
+        finders = (tables for tables, _ in pipeline.stages if isinstance(tables, Finder))
+        self.extents = {finder.late: finder.extents_in(program, stream) for finder in finders}
         self.output = new_output(program, capacity, rows)
         self.ends = self.output.offsets[1:]
         model = pipeline.model.tables

@@ -25,8 +25,8 @@ SPAN_START, SPAN_END, LEADING, TRAILING, SPAN_WORDS = range(5)
 class Slots(NamedTuple):
     ids: I32
     counts: I64
-    # If the stream is aligned, [slot, SPAN_WORDS]: the token's bytes, and the blanks at either end
-    # of an added token. For the model's tokens those are EMPTY: they depend on the id alone.
+    # If the stream is aligned, [slot, SPAN_WORDS]: the token's bytes, and the blanks at either end.
+    # Those are EMPTY where they depend on the id alone.
     spans: I32
 
     @device

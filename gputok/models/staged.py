@@ -73,28 +73,19 @@ def _place_event(added: AddedTokens, stream: Stream, slots: Slots, at: int) -> i
         return ONE_ROW
     slots.ids[at] = added.ids[added.token_at(stream, at)[0]]
     if stream.aligned:
-        start, end = added.span(stream, at)
-        _describe_text(added, stream, slots, at, start, end)
+        slots.describe(at, at, at + 1, 0, 0)  # This byte's origin leads to the token's extent.
     return 1
-
-
-@device
-def _describe_text(added: AddedTokens, stream: Stream, slots: Slots, at: int, start: int, end: int) -> None:
-    """For a token whose string is the text that it matched."""
-    leading = added.count_blanks(stream.text, start, end, 1)
-    slots.describe(at, start, end, leading, added.count_blanks(stream.text, end - 1, start - 1, -1))
 
 
 @Kernel
 def describe_unknowns(item: int, added: AddedTokens, stream: Stream, slots: Slots, unk_id: int) -> None:
-    """Unigram's unknown token is one such."""
+    """The string of Unigram's unknown token is the text that it matched, blanks and all."""
     start, stop = stream.bounds(item)
     for at in range(start, stop):
         if slots.ids[at] == unk_id:
-            span = SPAN_WORDS * at
-            _describe_text(
-                added, stream, slots, at, slots.spans[span + SPAN_START], slots.spans[span + SPAN_END]
-            )
+            first, end = slots.spans[SPAN_WORDS * at + SPAN_START], slots.spans[SPAN_WORDS * at + SPAN_END]
+            leading = added.count_blanks(stream.text, first, end, 1)
+            slots.describe(at, first, end, leading, added.count_blanks(stream.text, end - 1, first - 1, -1))
 
 
 @Kernel

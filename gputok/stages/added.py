@@ -6,12 +6,16 @@
 
 The bytes stay where they are, and the model stage reads the id back from them. There are two
 passes, before the normalisers and after.
+
+Later stages change the spaces around a token, so in an aligned stream a pass notes each token's
+extent at once. The origin of its EVENT byte becomes the index of that note.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import BLOCK, I32, I64, U8, block_between, device, lowest_bit
@@ -27,6 +31,7 @@ from gputok.unicode.tables import char_class
 
 LITERAL, LATE = NOTE_A, NOTE_B  # LATE: found by the second pass.
 MATCH_SPECIAL, SPLIT_SPECIAL, TRUST_SPECIAL = range(3)  # How a call treats special tokens.
+EXTENT_WORDS = 4  # The origins of its first and last bytes, and the blanks at its start and end.
 _SPECIAL, _SINGLE_WORD, _LSTRIP, _RSTRIP = 1, 2, 4, 8
 _SPACE, _WORD = 1, 2
 _RANGES = 3
@@ -59,20 +64,6 @@ class AddedTokens(NamedTuple):
         while self.kind_at(stream, at, own) == _SPACE:
             at += 1
         return at
-
-    @device
-    def span(self, stream: Stream, at: int) -> tuple[int, int]:
-        """All that the token at `at` took, stripped spaces included."""
-        token, end = self.token_at(stream, at)
-        own, overlaps = stream.marks[at] & (ADDED | LATE), False
-        while self.flags[token] & _RSTRIP and self.kind_at(stream, end, own & LATE or ADDED) == _SPACE:
-            # Spaces that it did not claim are a normaliser's, unless a later token cut it short.
-            if stream.marks[end] & (ADDED | LATE) != own and not overlaps:
-                break
-            end, overlaps = end + 1, overlaps or stream.marks[end] & EVENT != 0
-        while not stream.marks[at] & START:
-            at -= 1
-        return at, end
 
     @device
     def count_blanks(self, text: U8, at: int, stop: int, step: int) -> int:
@@ -170,12 +161,24 @@ class Finder(NamedTuple):
             kept = stream.marks[at] & ~(LITERAL | LATE)
             stream.marks[at] = kept | SKIP | ADDED | self.own_mark() | extra
 
+    @device
+    def note_extent(self, stream: Stream, extents: I32, event: int, start: int, end: int) -> None:
+        row = EXTENT_WORDS * event
+        extents[row], extents[row + 1] = stream.origin[start], stream.origin[end - 1]
+        extents[row + 2] = self.tokens.count_blanks(stream.text, start, end, 1)
+        extents[row + 3] = self.tokens.count_blanks(stream.text, end - 1, start - 1, -1)
+        stream.origin[event] = event
+
+    def extents_in(self, program: Program, stream: Stream) -> torch.Tensor:
+        count = EXTENT_WORDS * (stream.capacity if stream.aligned else 1)
+        return program.shared(f"extents {self.late}", count, torch.int32)
+
     def add_to(self, program: Program, stream: Stream, mode: I64) -> None:
-        program.add(find_added, stream.tiles, self, stream, mode)
+        program.add(find_added, stream.tiles, self, stream, mode, self.extents_in(program, stream))
 
 
 @Kernel
-def find_added(item: int, finder: Finder, stream: Stream, mode: I64) -> None:
+def find_added(item: int, finder: Finder, stream: Stream, mode: I64, extents: I32) -> None:
     """A tile does everything from its first restart to the next tile's."""
     start, stop = stream.bounds(item)
     at = finder.next_restart(stream, start, stop)
@@ -199,8 +202,10 @@ def find_added(item: int, finder: Finder, stream: Stream, mode: I64) -> None:
         finder.claim(stream, start, at, LITERAL)
         stream.marks[first] |= START
         stream.marks[start] |= EVENT
-        literal_end = at
+        literal_end, first = at, max(first, taken) if flags & _LSTRIP else first
         taken = tokens.skip_spaces(stream, max(at, taken), own) if flags & _RSTRIP else at
+        if stream.aligned:
+            finder.note_extent(stream, extents, start, first, taken)
     finder.claim(stream, literal_end, taken, 0)
 
 
