@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from gputok.engine import inputs
 from gputok.engine.chunks import Chunk, divide, shorten
 from gputok.engine.collector import Collector, Joined, Part
 from gputok.engine.layout import Frame, join
-from gputok.engine.request import NO_LIMIT, BadText, Request, Tokens
+from gputok.engine.request import NO_LIMIT, BadText, Request, Result, Tokens
 from gputok.engine.rows import COUNT, HostRows, first_unit, rows_of_entries
 from gputok.engine.runners import Runners
 from gputok.engine.text import Text, TrustedText
@@ -21,7 +21,6 @@ from gputok.engine.transcode import pack_rows
 from gputok.runtime import threads
 from gputok.spec import FIRST_TEXT
 
-Result = TypeVar("Result")
 Source = HostRows | Text
 Keeper = Callable[[int, Frame, bool, float], Callable[[Tokens], None]]
 

@@ -7,7 +7,7 @@ import torch
 from gputok.engine.workspace import Workspace
 from gputok.models.slots import EMPTY, LEADING, SPAN_END, SPAN_START, SPAN_WORDS
 from gputok.spec import Spec
-from gputok.stages.added import EXTENT_WORDS, LATE
+from gputok.stages.added import EXTENT_WORDS, FIRST_ORIGIN, LAST_ORIGIN, LATE, START_TRIM
 from gputok.stages.stream import ADDED, EVENT, SKIP, START
 from gputok.unicode.byte_chars import BYTE_CHARS
 from gputok.unicode.tables import char_class
@@ -32,10 +32,10 @@ def token_details(
     data = text.data[int(text.offsets[0]) : int(text.offsets[-1])]
     is_lead = data & 0xC0 != 0x80
     chars = torch.cat([offsets[:1], is_lead.cumsum(0)])  # Characters that start before a byte.
-    first, last = extents[:, 0] - rows, extents[:, 1] - rows
+    first, last = extents[:, FIRST_ORIGIN] - rows, extents[:, LAST_ORIGIN] - rows
     before = chars[offsets[rows]]
 
-    trims = extents[:, 2:]
+    trims = extents[:, START_TRIM:]
     if blanks is not None:
         trims = torch.where(trims == EMPTY, blanks[ids.clamp(max=len(blanks) - 1)], trims)
     return torch.column_stack([chars[first] - 1 - before, chars[last] - before, word, trims]).int()

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -12,7 +12,7 @@ from gputok.engine.batches import Source
 from gputok.engine.collector import Joined
 from gputok.engine.layout import Frame, join
 from gputok.engine.pipeline import Pipeline
-from gputok.engine.request import NO_LIMIT, BadText, Request, Tokens
+from gputok.engine.request import NO_LIMIT, BadText, Request, Result, Tokens
 from gputok.engine.rows import rows_of_strings
 from gputok.engine.runners import Runners
 from gputok.engine.text import Text, TrustedText
@@ -20,8 +20,6 @@ from gputok.errors import DeviceError, InvalidValueError
 from gputok.models.work import NO_UNKNOWN_TOKEN
 from gputok.runtime.schedule import Schedule
 from gputok.spec import Spec
-
-Result = TypeVar("Result")
 
 
 class Engine(Runners):

@@ -1,20 +1,17 @@
 """The CPU schedule: a thread takes a chunk from Python's strings to ids in one native call."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 from gputok.engine.chain import capacity_for, grown
 from gputok.engine.chunks import Chunk
 from gputok.engine.pipeline import Pipeline
-from gputok.engine.request import BadText, Request, Tokens
+from gputok.engine.request import BadText, Request, Result, Tokens
 from gputok.engine.transcode import FIRST_ROW, STOP_ROW, TABLE, most_bytes
 from gputok.engine.workspace import Workspace
 from gputok.models.long_pieces import new_long_pieces
 from gputok.models.serial import Caches
 from gputok.runtime.schedule import Schedule
 from gputok.stages.stream import OVERFLOW, STATUS
-
-Result = TypeVar("Result")
 
 # Characters in a chunk. On two EPYC cores with 1 MiB of L2 each, half this and twice were both slower.
 CHUNK_WEIGHT = 1 << 18

@@ -1,10 +1,12 @@
 """What a call asks of the engine, and what it gets back."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from gputok.stages.added import MATCH_SPECIAL
+
+Result = TypeVar("Result")  # What a caller makes of the tokens.
 
 NO_LIMIT = 1 << 62
 # The columns of `Tokens.details`.

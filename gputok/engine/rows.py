@@ -123,6 +123,7 @@ def _nearest_cut(table: I64, entry: int, cuts: Cuts, at: int, step: int, reach: 
 
 @Kernel
 def seek_cuts(item: int, table: I64, cuts: Cuts, row: int, places: I64, count: int, reach: int) -> None:
+    """Moves each place in the row on to its nearest cut."""
     for k in range(count):
         places[k] = _nearest_cut(table, ENTRY * row, cuts, places[k], 1, reach)
 

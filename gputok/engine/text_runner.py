@@ -2,22 +2,20 @@
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
 from gputok.engine.chain import capacity_for, grown
 from gputok.engine.details import token_details
 from gputok.engine.pipeline import Pipeline
-from gputok.engine.request import BadText, Request, Tokens
+from gputok.engine.request import BadText, Request, Result, Tokens
 from gputok.engine.workspace import Workspace
 from gputok.errors import InvalidValueError
 from gputok.models.dropout import CERTAIN
 from gputok.runtime.schedule import Schedule
 from gputok.stages.load import TextRows, load_text
 from gputok.stages.stream import INVALID_OFFSETS, INVALID_TEXT, STATUS
-
-Result = TypeVar("Result")
 
 _SLICE_CAPACITY = 7 << 20  # With a row to spare it fits a workspace of 8 MiB, whose scratch is under 1 GB.
 _USUAL_GROWTH = 1.5

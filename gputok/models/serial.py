@@ -209,14 +209,16 @@ def encode_serial(
                 break
             start, end, at = pending.starts[at], pending.ends[at], at + 1
             if stream.marks[start] & ADDED:
-                output.ids[out], out = added.ids[added.token_at(stream, start)[0]], out + 1
+                output.ids[out], out = added.id_at(stream, start), out + 1
             elif stream.marks[start] & SKIP:
                 output.offsets[row], row = out, row + 1
             else:
                 known = caches.long.recall_indent(stream.text, start, end, output.ids, out)
-                if not known:
+                if known:
+                    out += known
+                else:
                     deferred.put_off(misses, caches, stream.text, start, end, out)
-                out, misses = out + (known or end - start + _SPARE), misses + (not known)
+                    out, misses = out + end - start + _SPARE, misses + 1
         pending.starts[0], begun = pending.starts[stop], begun - stop
     output.offsets[row] = out
 

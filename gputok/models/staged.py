@@ -71,7 +71,7 @@ def look_up(
 def _place_event(added: AddedTokens, stream: Stream, slots: Slots, at: int) -> int:
     if not stream.marks[at] & ADDED:
         return ONE_ROW
-    slots.ids[at] = added.ids[added.token_at(stream, at)[0]]
+    slots.ids[at] = added.id_at(stream, at)
     if stream.aligned:
         slots.describe(at, at, at + 1, 0, 0)  # This byte's origin leads to the token's extent.
     return 1
@@ -84,8 +84,8 @@ def describe_unknowns(item: int, added: AddedTokens, stream: Stream, slots: Slot
     for at in range(start, stop):
         if slots.ids[at] == unk_id:
             first, end = slots.spans[SPAN_WORDS * at + SPAN_START], slots.spans[SPAN_WORDS * at + SPAN_END]
-            leading = added.count_blanks(stream.text, first, end, 1)
-            slots.describe(at, first, end, leading, added.count_blanks(stream.text, end - 1, first - 1, -1))
+            leading, trailing = added.trims(stream.text, first, end)
+            slots.describe(at, first, end, leading, trailing)
 
 
 @Kernel

@@ -31,7 +31,8 @@ from gputok.unicode.tables import char_class
 
 LITERAL, LATE = NOTE_A, NOTE_B  # LATE: found by the second pass.
 MATCH_SPECIAL, SPLIT_SPECIAL, TRUST_SPECIAL = range(3)  # How a call treats special tokens.
-EXTENT_WORDS = 4  # The origins of its first and last bytes, and the blanks at its start and end.
+# An extent: the origins of a token's first and last bytes, and the blanks at its start and end.
+FIRST_ORIGIN, LAST_ORIGIN, START_TRIM, END_TRIM, EXTENT_WORDS = range(5)
 _SPECIAL, _SINGLE_WORD, _LSTRIP, _RSTRIP = 1, 2, 4, 8
 _SPACE, _WORD = 1, 2
 _RANGES = 3
@@ -45,12 +46,12 @@ class AddedTokens(NamedTuple):
     kinds: CharTable  # _SPACE, _WORD or 0.
 
     @device
-    def token_at(self, stream: Stream, at: int) -> tuple[int, int]:
-        """The index and the end of the token whose EVENT is at `at`."""
+    def id_at(self, stream: Stream, at: int) -> int:
+        """The id of the token whose EVENT is at `at`."""
         end = at + 1
         while stream.marks[end] & (ADDED | LITERAL | EVENT) == ADDED | LITERAL:
             end += 1
-        return self.trie.longest_key(int(stream.marks[at] & LATE != 0), stream.text, at, end)
+        return self.ids[self.trie.longest_key(int(stream.marks[at] & LATE != 0), stream.text, at, end)[0]]
 
     @device
     def kind_at(self, stream: Stream, at: int, own: int) -> int:
@@ -66,8 +67,12 @@ class AddedTokens(NamedTuple):
         return at
 
     @device
+    def trims(self, text: U8, start: int, end: int) -> tuple[int, int]:
+        """How many characters a post-processor would trim from the start, and from the end."""
+        return self.count_blanks(text, start, end, 1), self.count_blanks(text, end - 1, start - 1, -1)
+
+    @device
     def count_blanks(self, text: U8, at: int, stop: int, step: int) -> int:
-        """How many characters in a row a post-processor would trim."""
         count = 0
         while at != stop:
             if not utf8.is_continuation(text[at]):
@@ -164,9 +169,8 @@ class Finder(NamedTuple):
     @device
     def note_extent(self, stream: Stream, extents: I32, event: int, start: int, end: int) -> None:
         row = EXTENT_WORDS * event
-        extents[row], extents[row + 1] = stream.origin[start], stream.origin[end - 1]
-        extents[row + 2] = self.tokens.count_blanks(stream.text, start, end, 1)
-        extents[row + 3] = self.tokens.count_blanks(stream.text, end - 1, start - 1, -1)
+        extents[row + FIRST_ORIGIN], extents[row + LAST_ORIGIN] = stream.origin[start], stream.origin[end - 1]
+        extents[row + START_TRIM], extents[row + END_TRIM] = self.tokens.trims(stream.text, start, end)
         stream.origin[event] = event
 
     def extents_in(self, program: Program, stream: Stream) -> torch.Tensor:
@@ -202,7 +206,9 @@ def find_added(item: int, finder: Finder, stream: Stream, mode: I64, extents: I3
         finder.claim(stream, start, at, LITERAL)
         stream.marks[first] |= START
         stream.marks[start] |= EVENT
-        literal_end, first = at, max(first, taken) if flags & _LSTRIP else first
+        if flags & _LSTRIP:  # Its extent leaves out the spaces that the last token took.
+            first = max(first, taken)
+        literal_end = at
         taken = tokens.skip_spaces(stream, max(at, taken), own) if flags & _RSTRIP else at
         if stream.aligned:
             finder.note_extent(stream, extents, start, first, taken)

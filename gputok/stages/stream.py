@@ -41,7 +41,9 @@ OVERFLOW, INVALID_TEXT, INVALID_OFFSETS = 1, 2, 3
 class Stream(NamedTuple):
     text: U8
     marks: U8
-    origin: I32  # If `aligned`: for each byte, where its character was in the loaded stream.
+    # If `aligned`: for each byte, where its character was in the loaded stream. An added token's
+    # EVENT byte holds the index of its extent instead.
+    origin: I32
     size: I64
     state: I64
     capacity: int
