@@ -5,8 +5,8 @@ from gputok.collate.padding import attention_mask, pad_sequences
 from gputok.corpus.dataset import CorpusDataset
 from gputok.corpus.run import tokenize_corpus
 from gputok.decoders.stream import DecodeStream
-from gputok.engine.text import Text
 from gputok.errors import GputokError, IncompleteSequenceError, UnsupportedError
+from gputok.inputs.text import Text
 from gputok.loader import PackedLoader
 from gputok.normalized import NormalizedString, Regex
 from gputok.ragged import Ragged

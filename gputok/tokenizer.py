@@ -10,10 +10,10 @@ from gputok.batch import Batch
 from gputok.collate.extras import labels_of
 from gputok.collate.options import CALL_OPTIONS, ENCODING_OPTIONS, Plan, make_plan
 from gputok.collate.packing import pack_batch, pack_rows
+from gputok.constructors import Loadable
 from gputok.decoders.stream import DecodeStream
-from gputok.engine.text import TrustedText
 from gputok.errors import InvalidTypeError, InvalidValueError, check_installed, check_whole
-from gputok.loading import Loadable
+from gputok.inputs.text import TrustedText
 from gputok.normalized import NormalizedString, normalized_by
 from gputok.ragged import Ragged, as_ragged, flat_ids
 from gputok.stages.added import MATCH_SPECIAL, TRUST_SPECIAL
@@ -202,7 +202,7 @@ class Tokenizer(Loadable):
     @property
     def tables(self) -> dict[str, torch.Tensor]:
         """What the kernels read. Never write to these; their names and layouts may change."""
-        return dict(self._encoder.engine.pipeline.tables())
+        return dict(self._encoder.tables())
 
     @property
     def vocab_size(self) -> int:

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from gputok import spec as specs
-from gputok.engine.pipeline import matched_texts
+from gputok.compile.pipeline import matched_texts
 from gputok.spec import Spec
 
 

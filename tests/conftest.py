@@ -11,8 +11,8 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is 
 CUDA = pytest.param("cuda", marks=[needs_cuda, pytest.mark.cuda])
 
 
-@pytest.fixture(params=["cpu", "emulated", CUDA])
-def schedule(request):
+@pytest.fixture(params=["cpu", "simulated", CUDA])
+def backend(request):
     """The CPU schedule, the CUDA schedule on the CPU with every access checked, and a real GPU."""
     return request.param
 

@@ -9,10 +9,10 @@ from gputok.runtime.schedule import CPU, CheckedSchedule, Schedule
 
 
 def on(schedule, tok, tile=64, chunk=None):
-    """A twin on "cpu", "emulated", "checked" (the CPU schedule, checked) or "cuda"."""
+    """A twin on "cpu", "simulated", "checked" (the CPU schedule, checked) or "cuda"."""
     twin = tok.to("cuda" if schedule == "cuda" else "cpu")
     if schedule != "cuda":
-        chosen = Schedule() if schedule == "cpu" else CheckedSchedule(tile=tile * (schedule == "emulated"))
+        chosen = Schedule() if schedule == "cpu" else CheckedSchedule(tile=tile * (schedule == "simulated"))
         engine = tok._encoder.engine
         twin._encoder = Encoder(Engine(engine.spec, chosen, engine.host_pipeline), CPU)
     if chunk:

@@ -5,7 +5,7 @@ import tokenizers
 
 import gputok
 from tests import trained
-from tests.test_random_pipelines import BEHAVIORS
+from tests.conformance.test_random_pipelines import BEHAVIORS
 from tests.texts import odd_texts, seeds
 
 CHANGES = [

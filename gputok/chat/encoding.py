@@ -12,9 +12,9 @@ from gputok.chat.conversations import Rendered, Renderer, as_conversations, choo
 from gputok.chat.guard import Guard
 from gputok.collate.extras import labels_of
 from gputok.collate.options import CALL_OPTIONS, Context, check_keywords
-from gputok.engine.text import Text, TrustedText
 from gputok.errors import InvalidTypeError, InvalidValueError
 from gputok.formats.settings import ROLES
+from gputok.inputs.text import Text, TrustedText
 
 _OWN_KEYWORDS = "add_generation_prompt", "continue_final_message", "tools", "documents", "tokenize"
 

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text as Styled
 
+from gputok.backends.cpu.stepwise import pieces_after_each_step
 from gputok.cli.common import DeviceOption, TokenizerOption, coloured, load, visible
-from gputok.engine.stepwise import pieces_after_each_step
 from gputok.formats.settings import ROLES
 from gputok.spec import FIRST_TEXT, PieceDecoder, Spec
 from gputok.tokenizer import Tokenizer

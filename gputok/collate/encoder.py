@@ -1,21 +1,25 @@
 """Carries a plan out."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
 
+from gputok.backends.devices import engine_for
 from gputok.batch import Batch
 from gputok.collate import operator, spans
 from gputok.collate.extras import MASK_EXTRAS, add_mask_extras, add_token_extras
 from gputok.collate.options import Plan
+from gputok.compile.pipeline import compile_pipeline
 from gputok.engine.engine import Engine
 from gputok.engine.layout import Frame, join, layout_of, pad, row_offsets
 from gputok.engine.request import NO_LIMIT, Request, Tokens
-from gputok.engine.text import Text, TrustedText
 from gputok.errors import InvalidTypeError, InvalidValueError
+from gputok.inputs.text import Text, TrustedText
 from gputok.ragged import Ragged
 from gputok.runtime.schedule import CPU
+from gputok.spec import Spec
 
 _BLIND_WEIGHT = 1 << 22
 
@@ -28,6 +32,9 @@ class Encoder:
         self.handle = operator.register(engine)
         self.moves = device != engine.schedule.device
         self.can_fail = engine.pipeline.model.can_fail
+
+    def tables(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return self.engine.pipeline.tables()
 
     def ragged(self, texts: Any, plan: Plan, generator: Any) -> Ragged:
         if plan.words:
@@ -124,6 +131,13 @@ class Encoder:
         batch = _basics(ids, mask, types, plan)
         batch.status = status
         return batch
+
+
+def encoder_for(spec: Spec, device: torch.device, like: Encoder | None = None) -> Encoder:
+    """`like` is an encoder of the same model and pre-tokenizers, whose tables may be reused."""
+    tables = like.engine.host_pipeline if like else None
+    pipeline = tables if like and tables and like.engine.spec is spec else compile_pipeline(spec, like=tables)
+    return Encoder(engine_for(spec, device, pipeline), device)
 
 
 def _width(plan: Plan, longest: int) -> int:

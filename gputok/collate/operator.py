@@ -12,9 +12,9 @@ import torch
 from gputok.engine.engine import Engine
 from gputok.engine.layout import Frame, layout_of, pad
 from gputok.engine.request import Request, Tokens
-from gputok.engine.text import Text
 from gputok.engine.text_runner import Slice
 from gputok.errors import InvalidValueError
+from gputok.inputs.text import Text
 from gputok.spec import Slot
 
 Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from gputok.backends.devices import schedule_for
 from gputok.batch import Batch
-from gputok.engine.devices import schedule_for
 from gputok.engine.layout import Frame, layout_of, pad
 from gputok.engine.request import Tokens
 from gputok.errors import InvalidTypeError, check_choice, check_count

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from gputok.collate.options import Plan
-from gputok.engine.inputs import as_list
 from gputok.engine.request import NO_LIMIT, WORD, Tokens
 from gputok.errors import InvalidTypeError, InvalidValueError
+from gputok.inputs.containers import as_list
 
 
 def flatten_words(rows: Any) -> tuple[list[str], list[int]]:

@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 from itertools import groupby, takewhile
 
+from gputok.backends.cpu.trace import normalize_all
+from gputok.compile.plan import plan_stages
 from gputok.decoders import steps
 from gputok.decoders.gather import Surfaces, build_surfaces
-from gputok.engine.plan import plan_stages
-from gputok.engine.trace import normalize_all
 from gputok.errors import UnsupportedError
 from gputok.patterns.automaton import compile_pattern
 from gputok.spec import WORD_MARK, DecoderStep, Pattern, PieceDecoder

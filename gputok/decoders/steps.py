@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Collection, Iterable
 from itertools import groupby
 
-from gputok.engine.trace import normalize_all
+from gputok.backends.cpu.trace import normalize_all
 from gputok.spec import DecoderStep, Pattern, Replace
 from gputok.unicode.byte_chars import unspell
 

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from gputok.engine import inputs
 from gputok.engine.chunks import Chunk, divide, shorten
 from gputok.engine.collector import Collector, Joined, Part
 from gputok.engine.layout import Frame, join
 from gputok.engine.request import NO_LIMIT, BadText, Request, Result, Tokens
-from gputok.engine.rows import COUNT, HostRows, first_unit, rows_of_entries
 from gputok.engine.runners import Runners
-from gputok.engine.text import Text, TrustedText
 from gputok.engine.text_runner import Slice
-from gputok.engine.transcode import pack_rows
+from gputok.inputs import containers
+from gputok.inputs.rows import COUNT, HostRows, first_unit, rows_of_entries
+from gputok.inputs.text import Text, TrustedText
+from gputok.inputs.transcode import pack_rows
 from gputok.runtime import threads
 from gputok.spec import FIRST_TEXT
 
@@ -42,7 +42,7 @@ def slices_of(runners: Runners, text: Text) -> Iterator[Slice]:
     if is_small(runners, text):
         yield Slice(data, offsets, len(data), 0, trusted)
         return
-    ends = inputs.checked_offsets(text.data, text.offsets)
+    ends = containers.checked_offsets(text.data, text.offsets)
     places = ends - ends[0] + np.arange(len(ends))
     even = np.searchsorted(places, np.arange(0, places[-1], runners.chunk_weight))
     for first, stop in pairwise(np.unique([0, *even, len(text)]).tolist()):

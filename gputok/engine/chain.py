@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from gputok.engine.plan import Stage
+from gputok.compile.plan import Stage
 from gputok.errors import UnsupportedError
 from gputok.limits import MAX_GROWTH, MAX_STREAM_BYTES
 from gputok.runtime.language import BLOCK

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from gputok.engine.cuts import Cuts
-from gputok.engine.rows import (
+from gputok.compile.cuts import Cuts
+from gputok.inputs.rows import (
     COUNT,
     ENTRY,
     WEIGHT,

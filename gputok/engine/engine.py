@@ -7,16 +7,17 @@ from typing import Any
 
 import torch
 
-from gputok.engine import batches, inputs
+from gputok.compile.pipeline import Pipeline
+from gputok.engine import batches
 from gputok.engine.batches import Source
 from gputok.engine.collector import Joined
 from gputok.engine.layout import Frame, join
-from gputok.engine.pipeline import Pipeline
 from gputok.engine.request import NO_LIMIT, BadText, Request, Result, Tokens
-from gputok.engine.rows import rows_of_strings
 from gputok.engine.runners import Runners
-from gputok.engine.text import Text, TrustedText
 from gputok.errors import DeviceError, InvalidValueError
+from gputok.inputs import containers
+from gputok.inputs.rows import rows_of_strings
+from gputok.inputs.text import Text, TrustedText
 from gputok.models.work import NO_UNKNOWN_TOKEN
 from gputok.runtime.schedule import Schedule
 from gputok.spec import Spec
@@ -57,19 +58,19 @@ class Engine(Runners):
         """Reads the input; if it proves not to be Unicode, names the row or mends it."""
         self.check_process()
         source: Source
-        if type(texts) is not list and inputs.is_arrow(texts):
-            texts = Text(*inputs.arrow_buffers(texts))
+        if type(texts) is not list and containers.is_arrow(texts):
+            texts = Text(*containers.arrow_buffers(texts))
         if not isinstance(texts, Text):
-            source = rows_of_strings(texts := inputs.as_list(texts))
+            source = rows_of_strings(texts := containers.as_list(texts))
         elif isinstance(texts, TrustedText) or (self.schedule.tile and texts.device == self.schedule.device):
             source = texts
         else:
-            source = inputs.host_rows(texts.data, texts.offsets)
+            source = containers.host_rows(texts.data, texts.offsets)
         try:
             return run(source)
         except BadText:
-            rows = inputs.byte_rows(texts.data, texts.offsets) if isinstance(texts, Text) else texts
-        return run(inputs.repaired(rows, request.replace_errors))
+            rows = containers.byte_rows(texts.data, texts.offsets) if isinstance(texts, Text) else texts
+        return run(containers.repaired(rows, request.replace_errors))
 
     def _encode(self, source: Source, request: Request, consume: Callable[[Tokens], Result]) -> Result:
         if self.pipeline.model.can_fail:

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
+from gputok.compile.pipeline import Pipeline
 from gputok.engine.chain import capacity_for, grown
 from gputok.engine.chunks import Chunk
-from gputok.engine.pipeline import Pipeline
 from gputok.engine.request import BadText, Request, Result, Tokens
-from gputok.engine.transcode import FIRST_ROW, STOP_ROW, TABLE, most_bytes
 from gputok.engine.workspace import Workspace
+from gputok.inputs.transcode import FIRST_ROW, STOP_ROW, TABLE, most_bytes
 from gputok.models.long_pieces import new_long_pieces
 from gputok.models.serial import Caches
 from gputok.runtime.schedule import Schedule

@@ -4,15 +4,15 @@ import functools
 import string
 from collections.abc import Callable
 
+from gputok.compile.cuts import Cuts, find_cuts
+from gputok.compile.pipeline import Pipeline, compile_pipeline
 from gputok.engine.chunks import Chunk
-from gputok.engine.cuts import Cuts, find_cuts
 from gputok.engine.details import blank_counts
 from gputok.engine.host_runner import CHUNK_WEIGHT, HostRunner
-from gputok.engine.pipeline import Pipeline, compile_pipeline
 from gputok.engine.request import BadText, Request, Result, Tokens
-from gputok.engine.rows import rows_of_strings
 from gputok.engine.text_runner import Slice, TextRunner
-from gputok.engine.transcode import pack_rows
+from gputok.inputs.rows import rows_of_strings
+from gputok.inputs.transcode import pack_rows
 from gputok.runtime.schedule import Schedule
 from gputok.spec import Spec
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
+from gputok.compile.pipeline import Pipeline
 from gputok.engine.chain import capacity_for, grown
 from gputok.engine.details import token_details
-from gputok.engine.pipeline import Pipeline
 from gputok.engine.request import BadText, Request, Result, Tokens
 from gputok.engine.workspace import Workspace
 from gputok.errors import InvalidValueError

@@ -2,9 +2,9 @@
 
 import torch
 
+from gputok.compile.pipeline import Pipeline
 from gputok.engine.chain import add_stages
-from gputok.engine.pipeline import Pipeline
-from gputok.engine.transcode import CALL_WORDS, load_rows
+from gputok.inputs.transcode import CALL_WORDS, load_rows
 from gputok.models.dropout import DROPOUT_WORDS, with_dropout
 from gputok.models.rescoring import RunningUnigram, rescore
 from gputok.models.serial import Caches, add_serial, new_output

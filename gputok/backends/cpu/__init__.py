@@ -1,0 +1,1 @@
+"""The CPU back end: a thread takes a chunk of text through every stage in one native call."""

@@ -1,0 +1,66 @@
+"""Chooses where kernels run, and checks a GPU against the CPU before trusting it."""
+
+import os
+import warnings
+from typing import Any
+
+import torch
+
+from gputok.compile.pipeline import Pipeline
+from gputok.engine.engine import Engine
+from gputok.engine.layout import Frame
+from gputok.engine.request import Request
+from gputok.errors import DeviceError, InvalidValueError
+from gputok.runtime.schedule import CPU, CudaSchedule, Schedule
+from gputok.spec import Spec
+
+_SAMPLE = ["Hello, wörld!  It's 12345 o'clock.\n\n", "", "你好，世界 🙂 e\u0301" * 40, "ab" * 3000]
+
+
+def resolve_device(device: Any) -> torch.device:
+    """CUDA when torch has it, for None; and a CUDA device always has its index."""
+    try:
+        chosen = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
+    except (RuntimeError, TypeError) as error:
+        raise InvalidValueError(f"{device!r} is not a device here: {error}") from None
+    if chosen.type != "cuda":
+        return CPU if chosen.type == "cpu" else chosen
+    if not torch.cuda.is_available() or (chosen.index or 0) >= torch.cuda.device_count():
+        raise DeviceError(f'torch has no device {chosen}. Pass device="cpu".')
+    if torch.cuda._is_in_bad_fork():
+        raise DeviceError('CUDA cannot be used in a forked process. Pass device="cpu", or use "spawn".')
+    return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
+
+
+def schedule_for(device: torch.device) -> Schedule:
+    """ROCm builds of torch also call their devices "cuda", but cannot run PTX."""
+    return CudaSchedule(device) if device.type == "cuda" and not torch.version.hip else Schedule()
+
+
+def engine_for(spec: Spec, device: torch.device, pipeline: Pipeline) -> Engine:
+    """If the GPU fails its check, warns and uses the CPU; unless GPUTOK_REQUIRE_CUDA is set."""
+    host, schedule = Engine(spec, Schedule(), pipeline), schedule_for(device)
+    if not schedule.tile:
+        return host
+    try:
+        engine = Engine(spec, schedule, pipeline)
+        if _sample_ids(engine) == _sample_ids(host):
+            return engine
+        problem = "they gave other ids than the CPU's"
+    except DeviceError as error:
+        problem = str(error)
+    if os.environ.get("GPUTOK_REQUIRE_CUDA"):
+        raise DeviceError(f"gputok's kernels failed on {device}: {problem}")
+    warnings.warn(
+        f"gputok's kernels failed on {device}, so they will run on the CPU: {problem}",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return host
+
+
+def _sample_ids(engine: Engine) -> list[Any]:
+    try:
+        return [t.tolist() for t in engine.encode_joined(_SAMPLE, Request(), Frame(), torch.int32)[:2]]
+    except InvalidValueError as error:  # The model has no token for some of it.
+        return [str(error)]

@@ -1,0 +1,243 @@
+"""The ways to make a tokenizer, and to store one."""
+
+import functools
+import os
+from collections.abc import Iterable, Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from gputok.attributes import ASSIGNABLE, Attributes
+from gputok.backends.devices import resolve_device
+from gputok.collate.encoder import Encoder, encoder_for
+from gputok.collate.options import check_keywords
+from gputok.decoders.decoder import Decoder
+from gputok.errors import InvalidTypeError, InvalidValueError, NotFoundError, UnsupportedError
+from gputok.formats import live
+from gputok.formats.checks import StrPath, as_path, check_texts, naming, read_file
+from gputok.formats.editing import with_added_tokens, with_prefix_space
+from gputok.formats.hub import Folder, HubRepository
+from gputok.formats.pretrained import read_folder
+from gputok.formats.saved import write_folder
+from gputok.formats.settings import ROLES, Settings
+from gputok.formats.source import Source, source_of
+from gputok.spec import WORD_MARK, AddedToken, Spec
+from gputok.vocabulary import Vocabulary
+
+PICKLE_VERSION = 1
+
+
+class Loadable(Attributes):
+    """Every loader takes `device` (CUDA if torch has it, else the CPU), `add_prefix_space`, and
+    any assignable attribute, such as `padding_side="left"`."""
+
+    def __init__(self) -> None:
+        raise InvalidTypeError("Make a Tokenizer with from_pretrained, from_file or another loader.")
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_folder: StrPath,
+        device: Any = None,
+        *,
+        revision: str | None = None,
+        subfolder: str | None = None,
+        token: str | bool | None = None,
+        cache_dir: StrPath | None = None,
+        local_files_only: bool = False,
+        **attributes: Any,
+    ) -> Self:
+        """A Hub repository or a folder, with the special tokens and settings in its config files."""
+        if not isinstance(name_or_folder, str | os.PathLike):
+            raise InvalidTypeError(f"Expected a name or a folder, not {type(name_or_folder).__name__}.")
+        path, name = Path(name_or_folder).expanduser(), os.fspath(name_or_folder)
+        if os.path.isfile(path):
+            return cls.from_file(path, device, **attributes)
+        if os.path.isdir(path):
+            folder = Folder(path / (subfolder or ""))
+        elif isinstance(name_or_folder, str) and name.count("/") < 2 and name[:1] not in "/.~":
+            options = {"revision": revision, "subfolder": subfolder, "token": token, "cache_dir": cache_dir}
+            folder = HubRepository(name, options | {"local_files_only": local_files_only})
+        else:
+            raise NotFoundError(f"{name}: no such folder.")
+        source, settings, declared = read_folder(folder)
+        return cls._load(source, settings, device, attributes, declared)
+
+    @classmethod
+    def from_file(cls, path: StrPath, device: Any = None, **attributes: Any) -> Self:
+        """A `tokenizer.json` or a SentencePiece `.model`, told apart by content."""
+        return cls._load(source_of(read_file(path), str(path)), None, device, attributes)
+
+    @classmethod
+    def from_bytes(cls, data: bytes, device: Any = None, **attributes: Any) -> Self:
+        """The content of a file that `from_file` would take."""
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise InvalidTypeError(f"Expected bytes, not {type(data).__name__}.")
+        return cls._load(source_of(bytes(data), "The tokenizer's bytes"), None, device, attributes)
+
+    @classmethod
+    def from_sentencepiece(cls, model: Any, device: Any = None, **attributes: Any) -> Self:
+        """A `SentencePieceProcessor` or a `ModelProto`."""
+        return cls._load(live.from_sentencepiece(model), None, device, attributes)
+
+    @classmethod
+    def from_tiktoken(
+        cls,
+        encoding: Any,
+        pattern: str | None = None,
+        special_tokens: Mapping[str, int] | None = None,
+        device: Any = None,
+        **attributes: Any,
+    ) -> Self:
+        """A `tiktoken.Encoding`, or a rank file with its pattern. Gives `encode_ordinary`'s ids."""
+        return cls._load(live.from_tiktoken(encoding, pattern, special_tokens), None, device, attributes)
+
+    @classmethod
+    def from_transformers(cls, tokenizer: Any, device: Any = None, **attributes: Any) -> Self:
+        """A live tokenizer of transformers or tokenizers, as it is now."""
+        if isinstance(own := getattr(tokenizer, "gputok_tokenizer", None), Loadable):
+            return cls._load(own._source, own._state[0].settings, device, attributes)
+        return cls._load(*live.from_transformers(tokenizer), device, attributes)
+
+    @classmethod
+    def default(cls, device: Any = None, **attributes: Any) -> Self:
+        """The small SentencePiece BPE model inside the package. It adds bos and eos."""
+        data = resources.files("gputok").joinpath("data/default.model").read_bytes()
+        return cls._load(
+            Source("sentencepiece", data, "The default model", before=[1], after=[2]),
+            None,
+            device,
+            attributes,
+        )
+
+    @classmethod
+    def _load(
+        cls,
+        source: Source,
+        settings: Settings | None,
+        device: Any,
+        attributes: dict[str, Any],
+        declared: Iterable[AddedToken] = (),
+    ) -> Self:
+        check_keywords(attributes, ("device", "add_prefix_space", *ASSIGNABLE))
+        device = resolve_device(device)
+        if (prefix := attributes.pop("add_prefix_space", None)) is not None:
+            source = with_prefix_space(source, bool(prefix))
+        spec, tokenizer = source.read(), cls.__new__(cls)
+        known = spec.vocab_size
+        if missing := [token for token in declared if token.id >= known]:
+            source = with_added_tokens(source, missing)
+            spec = source.read()
+        tokenizer._build(source, spec, settings or Settings(), device, fills_roles=True)
+        for name, value in attributes.items():
+            setattr(tokenizer, name, value)
+        return tokenizer
+
+    def _build(
+        self,
+        source: Source,
+        spec: Spec,
+        settings: Settings,
+        device: torch.device,
+        like: Encoder | None = None,
+        fills_roles: bool = False,
+    ) -> None:
+        """`like` is an encoder of the same model and pre-tokenizers, whose tables may be reused."""
+        self._source, self._vocabulary = source, Vocabulary(spec)
+        with naming(source.name):
+            self._encoder = encoder_for(spec, device, like)
+            self._decoder = Decoder(spec, self._vocabulary)
+        known, fallbacks = self._vocabulary.ids, dict(spec.roles if fills_roles else ())
+        roles: dict[str, Any] = {
+            r: t if (t := getattr(settings, r)) in known else fallbacks.get(r) for r in ROLES
+        }
+        if settings.uses_type_ids is None:
+            settings = settings._replace(uses_type_ids=_has_segments(spec))
+        self._adopt(settings._replace(**roles))
+
+    def to(self, device: Any) -> Self:
+        """A new tokenizer, with its tables on `device`."""
+        twin, spec = type(self).__new__(type(self)), self._vocabulary.spec
+        twin._build(self._source, spec, self._state[0].settings, resolve_device(device), self._encoder)
+        return twin
+
+    def with_tokens(self, tokens: str | Iterable[Any], special: bool = False) -> Self:
+        """A new tokenizer that also has these tokens. Those that are new get the next free ids.
+
+        A token is a string, or an object like `tokenizers.AddedToken`, whose flags are kept.
+        """
+        ids, following, added = self._vocabulary.ids, self._vocabulary.size, {}
+        for token in tokens if isinstance(tokens, Iterable) and not isinstance(tokens, str) else [tokens]:
+            content = getattr(token, "content", token)
+            if not isinstance(content, str) or not content:
+                raise InvalidValueError(f"A token must be a string that is not empty, not {token!r}.")
+            is_special = bool(special or getattr(token, "special", False))
+            check_texts([content])
+            is_plain = token is content
+            if self._source.kind == "sentencepiece" and not is_special:
+                content = content.replace(" ", WORD_MARK)
+            if content in added or (is_plain and self._has_added(content, is_special)):
+                continue
+            flags = {
+                name: not is_plain and bool(getattr(token, name, False))  # A str has `lstrip` too.
+                for name in ("single_word", "lstrip", "rstrip")
+            }
+            index, following = (ids[content], following) if content in ids else (following, following + 1)
+            added[content] = AddedToken(
+                index, content, is_special, getattr(token, "normalized", not is_special), **flags
+            )
+        source = with_added_tokens(self._source, list(added.values())) if added else self._source
+        return self._edited(source)
+
+    def _edited(self, source: Source) -> Self:
+        spec, twin = source.read(), type(self).__new__(type(self))
+        # In a SentencePiece model added tokens are pieces, so its model's tables change too.
+        like = None if source.kind == "sentencepiece" else self._encoder
+        twin._build(source, spec, self._state[0].settings, self._encoder.device, like)
+        return twin
+
+    def _has_added(self, content: str, special: bool) -> bool:
+        return any(t.content == content and t.special >= special for t in self._vocabulary.spec.added_tokens)
+
+    def save_pretrained(self, folder: StrPath) -> list[Path]:
+        """Writes files that `from_pretrained` and the source's own library both load."""
+        return write_folder(
+            as_path(folder), self._source, self._state[0].settings, self._vocabulary.special_tokens
+        )
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of the source: its vocabulary, rules and template, but not what can be assigned."""
+        return self._source.digest()
+
+    def __copy__(self) -> Self:
+        return self.to(self._encoder.device)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self.to(self._encoder.device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "version": PICKLE_VERSION,
+            "data": self._source.data,
+            "source": self._source.settings(),
+            "settings": self._state[0].settings._asdict(),
+            "device": self._encoder.device.type,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] > PICKLE_VERSION:
+            raise UnsupportedError(
+                f"This tokenizer was pickled in format {state['version']}, by a newer gputok. Upgrade."
+            )
+        source = Source(data=state["data"], **state["source"])
+        self._build(source, source.read(), Settings(**state["settings"]), resolve_device(state["device"]))
+
+
+def _has_segments(spec: Spec) -> bool:
+    """With no config to say so, a model takes type ids if it is framed as BERT frames pairs."""
+    slots = spec.templates.pair
+    separated = len(slots) == 5 and slots[0].id != slots[2].id == slots[4].id >= 0
+    return separated and any(slot.type_id for slot in slots)

@@ -1,0 +1,1 @@
+"""Strings, Arrow arrays and `Text`s as rows of UTF-8."""

@@ -1,0 +1,138 @@
+"""Writes host rows as UTF-8: into a stream for the CPU, or into a `Text` for any device."""
+
+import numpy as np
+import torch
+
+from gputok.inputs.rows import ADDRESS, ASCII, COUNT, ENTRY, UTF8, WEIGHT, WIDTH, HostRows
+from gputok.runtime import threads
+from gputok.runtime.kernel import Kernel
+from gputok.runtime.language import I64, U8, Ints, device, host_memory, store_word
+from gputok.runtime.schedule import CPU
+from gputok.stages import utf8
+from gputok.stages.stream import CURSOR, INVALID_TEXT, ORIGIN, ROW, ROW_BYTE, STATUS, Stream
+
+TABLE, FIRST_ROW, STOP_ROW, CALL_WORDS = range(4)
+_RUN = 16
+_WEIGHT_PER_THREAD = 1 << 18
+
+
+@device
+def _write_units(units: Ints, count: int, text: U8, out: int) -> int:
+    """Returns where the bytes end, or -1 at a lone surrogate. Never writes beyond that end."""
+    at, broken = 0, False
+    while at + _RUN + 8 <= count:
+        widest = 0
+        for k in range(_RUN):
+            widest |= units[at + k]
+        if widest < 0x80:
+            for half in range(0, _RUN, 8):
+                word = 0
+                for k in range(8):
+                    word |= units[at + half + k] << 8 * k
+                store_word(text, out + half, word)
+            out += _RUN
+        else:
+            for k in range(at, at + _RUN):
+                word, size = utf8.encode(units[k])
+                store_word(text, out, word)
+                out, broken = out + size, broken | (units[k] >> 11 == 0x1B)
+        at += _RUN
+    while at < count:
+        word, size = utf8.encode(units[at])
+        for k in range(size):
+            text[out + k] = word >> 8 * k
+        at, out, broken = at + 1, out + size, broken | (units[at] >> 11 == 0x1B)
+    return -1 if broken else out
+
+
+@device
+def _write_row(table: I64, row: int, text: U8, out: int) -> int:
+    address, count, width = (
+        table[ENTRY * row + ADDRESS],
+        table[ENTRY * row + COUNT],
+        table[ENTRY * row + WIDTH],
+    )
+    if width == 4:
+        return _write_units(host_memory(address, 4), count, text, out)
+    if width == 2:
+        return _write_units(host_memory(address, 2), count, text, out)
+    data = host_memory(address, 1)
+    if width == 1:
+        return _write_units(data, count, text, out)
+    for k in range(count):
+        text[out + k] = data[k]
+    return -1 if width == UTF8 and not utf8.is_valid(text, out, out + count, out + count) else out + count
+
+
+@Kernel
+def load_rows(item: int, call: I64, stream: Stream) -> None:
+    """The stream must have room for `most_bytes` of the rows."""
+    table, at = host_memory(call[TABLE], 8), 0
+    stream.state[STATUS] = stream.state[CURSOR] = 0
+    for row in range(call[FIRST_ROW], call[STOP_ROW]):
+        stream.text[at] = ROW_BYTE
+        end = _write_row(table, row, stream.text, at + 1)
+        if end < 0:
+            stream.state[STATUS] = INVALID_TEXT
+            return
+        store_word(stream.marks, at, ROW | ORIGIN << 8)
+        for block in range(at + 8, end, 64):
+            for k in range(0, 64, 8):
+                store_word(stream.marks, block + k, 0)
+        at = end
+    stream.text[at], stream.marks[at], stream.size[0] = ROW_BYTE, ROW, at + 1
+
+
+def most_bytes(rows: HostRows, first: int, stop: int) -> int:
+    """A bound on the size of a stream of these rows."""
+    entries = rows.entries()[first:stop]
+    widths = entries[:, WIDTH]
+    return int(entries[:, COUNT] @ np.clip(widths + 1, 1, 4)) + len(entries) + 1
+
+
+@device
+def _utf8_size(units: Ints, count: int) -> int:
+    size = count
+    for k in range(count):
+        size += (units[k] >= 0x80) + (units[k] >= 0x800) + (units[k] >= 0x10000)
+    return size
+
+
+@Kernel
+def measure_rows(item: int, table: I64, first: int, stop: int, sizes: I64) -> None:
+    for row in range(first, stop):
+        address, count, width = (
+            table[ENTRY * row + ADDRESS],
+            table[ENTRY * row + COUNT],
+            table[ENTRY * row + WIDTH],
+        )
+        if width == 4:
+            count = _utf8_size(host_memory(address, 4), count)
+        elif width == 2:
+            count = _utf8_size(host_memory(address, 2), count)
+        elif width > ASCII:
+            count = _utf8_size(host_memory(address, 1), count)
+        sizes[row + 1] = count
+
+
+@Kernel
+def write_rows(item: int, table: I64, first: int, stop: int, offsets: I64, data: U8, status: I64) -> None:
+    for row in range(first, stop):
+        if _write_row(table, row, data, offsets[row]) < 0:
+            status[0] = INVALID_TEXT
+
+
+def pack_rows(rows: HostRows, pinned: bool = False) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """The data and offsets of a `Text`, or None if some row is not valid Unicode."""
+    offsets = torch.zeros(rows.size + 1, dtype=torch.int64, device=CPU, pin_memory=pinned)
+    status, bounds = torch.zeros(1, dtype=torch.int64, device=CPU), [0, rows.size]
+    if rows.weight > _WEIGHT_PER_THREAD:
+        weights = np.arange(0, rows.weight + _WEIGHT_PER_THREAD, _WEIGHT_PER_THREAD)
+        bounds = np.searchsorted(rows.entries()[:, WEIGHT], weights, "right").tolist()
+    threads.for_each(len(bounds) - 1, lambda k: measure_rows(rows.table, *bounds[k : k + 2], offsets))
+    size = int(np.cumsum(offsets.numpy(), out=offsets.numpy())[-1])
+    data = torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=pinned)
+    threads.for_each(
+        len(bounds) - 1, lambda k: write_rows(rows.table, *bounds[k : k + 2], offsets, data, status)
+    )
+    return None if status.item() else (data, offsets)

@@ -1,0 +1,192 @@
+"""The compiler, its cache, and life inside other people's processes."""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from gputok import GputokError, Text
+from gputok.engine import collector
+from gputok.runtime import cache, signature
+from gputok.runtime.kernel import Kernel
+from gputok.runtime.language import device, load_word
+from gputok.runtime.schedule import CheckedSchedule, Schedule
+from tests import trained
+from tests.helpers import on
+from tests.texts import EFFORT, sentences
+
+AMOUNT = 1
+
+
+@device
+def amount():
+    return AMOUNT
+
+
+def add(item, values, index):
+    values[0] = load_word(values, index) + amount()
+
+
+def added():
+    values = torch.tensor([0, 40])
+    Kernel(add)(values, 1)
+    return int(values[0])
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUTOK_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.mark.parametrize("index", [-1, 2, 1 << 50])
+def test_the_checked_build_catches_stray_accesses(index):
+    with pytest.raises(IndexError, match="out of bounds"):
+        CheckedSchedule().launch(Kernel(add), 1, torch.tensor([0, 40]), index)
+
+
+def test_the_cache_key_follows_callees_and_constants(monkeypatch):
+    before = signature.digest(add, ())
+    monkeypatch.setitem(globals(), "AMOUNT", 2)
+    assert signature.digest(add, ()) != before
+
+
+def test_the_cache_is_private_and_announced(folder, capsys):
+    cache._announce.cache_clear()
+    assert added() == 41
+    assert "compiling" in capsys.readouterr().err
+    assert folder.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:200] + b"\xcc" * 99 + data[299:]]
+)
+def test_a_corrupt_cache_is_rebuilt(folder, damage):
+    added()
+    (path,) = folder.iterdir()
+    path.write_bytes(damaged := damage(path.read_bytes()))
+    assert added() == 41
+    assert path.read_bytes() != damaged
+
+
+def test_swapped_or_writable_files_are_not_trusted(folder):
+    assert [cache.fetch(name, name, name.encode) for name in "ab"] == [b"a", b"b"]
+    first, second = sorted(folder.iterdir())
+    first.write_bytes(second.read_bytes())
+    second.chmod(0o666)
+    assert [cache.fetch(name, name, lambda: b"again") for name in "ab"] == [b"again"] * 2
+    assert cache.fetch("a", "a", lambda: b"not needed") == b"again"
+
+
+def test_a_cache_that_cannot_be_written(folder):
+    folder.write_text("A file is in the way, even for root.")
+    assert added() == 41
+
+
+def test_processes_share_a_cold_cache(folder):
+    command = [sys.executable, "-c", "from tests.runtime.test_kernel import added; print(added())"]
+    processes = [
+        subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2]) for _ in range(3)
+    ]
+    assert [int(process.communicate()[0]) for process in processes] == [41] * 3
+    assert len(list(folder.iterdir())) == 1
+
+
+_WITHOUT_VECTORS = """
+from gputok.runtime import host
+host.processor = lambda: ("generic", "")
+from tests import helpers, texts, trained
+helpers.assert_like_tokenizers(trained.load("bert"), trained.reference("bert"), texts.TRICKY, False)
+"""
+
+
+def test_a_processor_without_avx2():
+    subprocess.run([sys.executable, "-c", _WITHOUT_VECTORS], check=True, cwd=Path(__file__).parents[2])
+
+
+def test_eight_threads_with_different_options(backend):
+    tok = on(backend, trained.load("roberta"))
+    options = [
+        {},
+        {"max_length": 9},
+        {"padding_side": "left"},
+        {"return_offsets_mapping": True},
+        {"split_special_tokens": True},
+        {"dtype": torch.int32},
+        {"add_special_tokens": False},
+        {"padding": "max_length", "max_length": 20},
+    ]
+
+    def run(number):
+        texts = [*sentences(3 ** (number % 8), number % 8), "<s>"]
+        return {name: tensor.tolist() for name, tensor in tok(texts, **options[number % 8]).items()}
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(run, range(80))) == list(map(run, range(8))) * 10
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.parametrize("method", sorted({"fork", "spawn"} & {*multiprocessing.get_all_start_methods()}))
+def test_dataloader_workers(method):
+    tok, texts = trained.load("bert"), sentences(3000)
+    expected = [tok(texts[at : at + 1000]).input_ids.tolist() for at in range(0, 3000, 1000)]
+    for collate, finish in ((tok, dict), (Text.from_strings, tok)):
+        batches = torch.utils.data.DataLoader(
+            texts, 1000, collate_fn=collate, num_workers=2, multiprocessing_context=method, timeout=120
+        )
+        assert [finish(batch)["input_ids"].tolist() for batch in batches] == expected
+
+
+def test_a_cuda_tokenizer_in_a_forked_process_names_the_fix():
+    tok = trained.load("gpt2")
+    tok._encoder.engine.schedule, tok._encoder.engine.process = (Schedule(torch.device("cuda", 0)), -1)
+    with pytest.raises(GputokError, match=r'tok.to\("cpu"\).*spawn'):
+        tok("a")
+
+
+def test_ctrl_c_stops_a_long_call_and_leaves_the_tokenizer_usable():
+    tok, text = trained.load("t5"), " ".join(sentences(3000))
+    expected = tok.encode(text)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        tok.encode_batch([text] * 20_000, dtype=torch.int32)  # Gigabytes, were it to finish.
+    signal.signal(signal.SIGINT, previous)
+    assert tok.encode(text) == expected
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_memory_is_flat_over_many_calls():
+    tok, sizes = trained.load("gpt2"), []
+    for calls in (range(5000), range(100_000)):
+        for number in calls:
+            tok([f"text {number}", "é"], max_length=2 + number % 100)
+        sizes.append(resident_bytes())
+    assert sizes[1] - sizes[0] < 8 << 20
+
+
+def test_the_result_grows_in_place(monkeypatch):
+    monkeypatch.setattr(collector, "_STEP", 5000)
+    texts = [""] * 40_000 + sentences(4000)
+    assert trained.load("gpt2").encode_batch(texts).tolist() == [
+        e.ids for e in trained.reference("gpt2").encode_batch(texts)
+    ]
+
+
+@pytest.mark.skipif(EFFORT < 2, reason="it needs 8 GB: set GPUTOK_TEST_EFFORT=2")
+def test_a_batch_over_two_gibibytes():
+    tok, text = trained.load("gpt2"), " " + " ".join(sentences(9000))
+    count, once = (1 << 31) // len(text.encode()) + 2, tok.encode_batch(text, dtype=torch.int32).ids
+    for make in (lambda: [text] * count, lambda: Text.from_strings([text * count])):
+        assert tok.encode_batch(make(), dtype=torch.int32).ids.view(count, -1).eq(once).all()
