@@ -11,8 +11,9 @@ from gputok.loader import PackedLoader
 from gputok.normalized import NormalizedString, Regex
 from gputok.ragged import Ragged
 from gputok.tokenizer import Tokenizer
+from gputok.version import VERSION
 
-__version__ = "1.0.0"
+__version__ = VERSION
 __all__ = [
     "Batch",
     "CorpusDataset",

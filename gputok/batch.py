@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from gputok.engine.text_runner import BAD_OFFSETS
 from gputok.errors import InvalidValueError, check_index
+from gputok.inputs.containers import BAD_OFFSETS
 from gputok.stages.stream import INVALID_OFFSETS, INVALID_TEXT
 
 _FAILURES = {INVALID_TEXT: "The text is not valid UTF-8.", INVALID_OFFSETS: BAD_OFFSETS}

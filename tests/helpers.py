@@ -1,36 +1,28 @@
-"""Puts a tokenizer on a schedule, and compares it with a reference."""
+"""Puts a tokenizer on a back end, and compares it with a reference."""
 
 import pytest
 
 from gputok import Tokenizer
+from gputok.backends.cpu.backend import CpuBackend
 from gputok.collate.encoder import Encoder
-from gputok.engine.engine import Engine
-from gputok.runtime.schedule import CPU, CheckedSchedule, Schedule
+from gputok.structures.tensors import CPU
+from tools.checked import CheckedLauncher
 
 
-def on(schedule, tok, tile=64, chunk=None):
-    """A twin on "cpu", "simulated", "checked" (the CPU schedule, checked) or "cuda"."""
-    twin = tok.to("cuda" if schedule == "cuda" else "cpu")
-    if schedule != "cuda":
-        chosen = Schedule() if schedule == "cpu" else CheckedSchedule(tile=tile * (schedule == "simulated"))
-        engine = tok._encoder.engine
-        twin._encoder = Encoder(Engine(engine.spec, chosen, engine.host_pipeline), CPU)
+def on(backend, tok, chunk=None):
+    """A twin on "cpu", "checked" (the CPU, with every access checked), "simulated" or "cuda"."""
+    twin = tok.to("cuda" if backend == "cuda" else "cpu")
+    if backend in ("checked", "simulated"):
+        twin._encoder = Encoder(CpuBackend(tok._encoder.backend.compiled, CheckedLauncher()), CPU)
     if chunk:
-        twin._encoder.engine.chunk_weight = chunk
+        twin._encoder.backend.chunk_weight = chunk
     return twin
 
 
-def events(tok):
-    """What an emulated tokenizer has launched and read back since this was last called."""
-    log = tok._encoder.schedule.events
-    taken, log[:] = list(log), []
-    return taken
-
-
-def twin_of(reference, schedule="cpu", **options):
+def twin_of(reference, backend="cpu", **options):
     """Both sides read the same JSON, since writing it can change a score's last digit."""
     text = reference.to_str()
-    return type(reference).from_str(text), on(schedule, Tokenizer.from_bytes(text.encode(), "cpu"), **options)
+    return type(reference).from_str(text), on(backend, Tokenizer.from_bytes(text.encode(), "cpu"), **options)
 
 
 def assert_rows(texts, found, expected, what="ids"):

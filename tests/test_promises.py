@@ -17,7 +17,7 @@ from gputok.collate.options import CALL_OPTIONS
 FIXTURES = Path(__file__).with_name("fixtures")
 TEXTS = [f"the word {number} of the people" for number in range(40)]
 LAYERS = [
-    "errors limits spec",
+    "errors limits spec version files",
     "unicode",
     "patterns",
     "formats",
@@ -25,7 +25,9 @@ LAYERS = [
     "structures",
     "stages",
     "models",
-    "compile inputs engine backends",
+    "compile",
+    "inputs",
+    "backends engine",
     "ragged vocabulary normalized batch",
     "decoders",
     "collate",

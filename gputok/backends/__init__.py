@@ -1,1 +1,1 @@
-"""The drivers that run a pipeline's rules: one for the CPU and one for CUDA, behind `interface.Backend`."""
+"""The drivers: who reads which bytes, with what memory, on each kind of device."""

@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
-from gputok.compile.pipeline import Pipeline
-from gputok.engine.engine import Engine
-from gputok.engine.layout import Frame
-from gputok.engine.request import Request
+from gputok.backends import batches
+from gputok.backends.cpu.backend import CpuBackend
+from gputok.backends.cpu.collate import CpuCollator
+from gputok.backends.cpu.program import Launcher
+from gputok.backends.interface import Backend, Collator
+from gputok.backends.request import Frame, Request
+from gputok.compile.compiled import Compiled
 from gputok.errors import DeviceError, InvalidValueError
-from gputok.runtime.schedule import CPU, CudaSchedule, Schedule
-from gputok.spec import Spec
+from gputok.structures.tensors import CPU
 
 _SAMPLE = ["Hello, wörld!  It's 12345 o'clock.\n\n", "", "你好，世界 🙂 e\u0301" * 40, "ab" * 3000]
 
@@ -32,18 +34,17 @@ def resolve_device(device: Any) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
 
 
-def schedule_for(device: torch.device) -> Schedule:
-    """ROCm builds of torch also call their devices "cuda", but cannot run PTX."""
-    return CudaSchedule(device) if device.type == "cuda" and not torch.version.hip else Schedule()
+def collator_for(device: torch.device) -> Collator:
+    return CpuCollator(Launcher())
 
 
-def engine_for(spec: Spec, device: torch.device, pipeline: Pipeline) -> Engine:
+def backend_for(compiled: Compiled, device: torch.device) -> Backend:
     """If the GPU fails its check, warns and uses the CPU; unless GPUTOK_REQUIRE_CUDA is set."""
-    host, schedule = Engine(spec, Schedule(), pipeline), schedule_for(device)
-    if not schedule.tile:
+    host = CpuBackend(compiled)
+    if device.type != "cuda":
         return host
     try:
-        engine = Engine(spec, schedule, pipeline)
+        engine = host
         if _sample_ids(engine) == _sample_ids(host):
             return engine
         problem = "they gave other ids than the CPU's"
@@ -59,8 +60,10 @@ def engine_for(spec: Spec, device: torch.device, pipeline: Pipeline) -> Engine:
     return host
 
 
-def _sample_ids(engine: Engine) -> list[Any]:
+def _sample_ids(backend: Backend) -> list[Any]:
     try:
-        return [t.tolist() for t in engine.encode_joined(_SAMPLE, Request(), Frame(), torch.int32)[:2]]
+        return [
+            t.tolist() for t in batches.encode_joined(backend, _SAMPLE, Request(), Frame(), torch.int32)[:2]
+        ]
     except InvalidValueError as error:  # The model has no token for some of it.
         return [str(error)]

@@ -1,118 +1,82 @@
 """Carries a plan out."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
 
-from gputok.backends.devices import engine_for
+from gputok.backends import batches
+from gputok.backends.cpu.building import compile_spec
+from gputok.backends.devices import backend_for
+from gputok.backends.interface import Backend
+from gputok.backends.request import NO_LIMIT, Frame, Padding, Request, Tokens
 from gputok.batch import Batch
 from gputok.collate import operator, spans
 from gputok.collate.extras import MASK_EXTRAS, add_mask_extras, add_token_extras
 from gputok.collate.options import Plan
-from gputok.compile.pipeline import compile_pipeline
-from gputok.engine.engine import Engine
-from gputok.engine.layout import Frame, join, layout_of, pad, row_offsets
-from gputok.engine.request import NO_LIMIT, Request, Tokens
 from gputok.errors import InvalidTypeError, InvalidValueError
 from gputok.inputs.text import Text, TrustedText
 from gputok.ragged import Ragged
-from gputok.runtime.schedule import CPU
 from gputok.spec import Spec
-
-_BLIND_WEIGHT = 1 << 22
+from gputok.structures.tensors import CPU
 
 
 class Encoder:
     """`device` is where results go, which is not where the kernels run if they cannot run there."""
 
-    def __init__(self, engine: Engine, device: torch.device) -> None:
-        self.engine, self.schedule, self.device = engine, engine.schedule, device
-        self.handle = operator.register(engine)
-        self.moves = device != engine.schedule.device
-        self.can_fail = engine.pipeline.model.can_fail
+    def __init__(self, backend: Backend, device: torch.device) -> None:
+        self.backend, self.device = backend, device
+        self.handle = operator.register(backend)
+        self._moves = device != backend.device
+        self._can_fail = backend.pipeline.model.can_fail
 
     def tables(self) -> Iterator[tuple[str, torch.Tensor]]:
-        return self.engine.pipeline.tables()
+        return self.backend.pipeline.tables()
 
     def ragged(self, texts: Any, plan: Plan, generator: Any) -> Ragged:
+        runner = self.backend.runner_for(texts)
         if plan.words:
-            tokens, _ = spans.fit(self._tokens(texts, plan, generator), plan)
-            ids, offsets = join(tokens, plan.frame, plan.dtype, self.schedule)
+            tokens, _ = spans.fit(_all_tokens(runner, texts, plan, generator), plan)
+            ids, offsets, _ = runner.collator.join(tokens, plan.frame, plan.dtype)
         else:
-            ids, offsets, _ = self.engine.encode_joined(
-                texts, _seeded(plan.request, generator), plan.frame, plan.dtype
-            )
-        return Ragged(ids, offsets).to(self.device) if self.moves else Ragged(ids, offsets)
+            request = _seeded(plan.request, generator)
+            ids, offsets, _ = batches.encode_joined(runner, texts, request, plan.frame, plan.dtype)
+        if runner is not self.backend:
+            ids, offsets = self.backend.receive([ids, offsets])
+        return Ragged(ids, offsets).to(self.device) if self._moves else Ragged(ids, offsets)
 
     def batch(self, texts: Any, pairs: Any, plan: Plan, generator: Any) -> Batch:
+        runner = self.backend
         if plan.pair or plan.words or "overflow_to_sample_mapping" in plan.extras:
-            tokens = self._tokens(texts, plan, generator)
-            if plan.pair:
-                tokens = spans.side_by_side(tokens, self._tokens(pairs, plan, generator))
-            tokens, samples = spans.fit(tokens, plan)
-            batch = self._padded(plan, tokens)
-            if "overflow_to_sample_mapping" in plan.extras:
-                batch["overflow_to_sample_mapping"] = samples.to(plan.dtype)
-        elif isinstance(texts, Text) and self._can_run_blind(texts, plan):
-            batch = self._blind(texts, plan)
+            runner = runner.runner_for(texts, pairs) if plan.pair else runner.runner_for(texts)
+            batch = _fitted_batch(runner, texts, pairs, plan, generator)
+        elif isinstance(texts, Text) and self._can_skip_sync(texts, plan):
+            batch = self._batch_without_sync(texts, plan)
         else:
-            batch = self.engine.encode(texts, _seeded(plan.request, generator), partial(self._padded, plan))
+            runner = runner.runner_for(texts)
+            with batches.encode(runner, texts, _seeded(plan.request, generator)) as tokens:
+                batch = _padded(runner, plan, tokens)
         if plan.as_numpy:
             batch.raise_for_status()
             return Batch({name: tensor.numpy() for name, tensor in batch.to(CPU).items()})
-        return batch.to(self.device) if self.moves else batch
+        if runner is not self.backend:
+            batch = Batch(zip(batch, self.backend.receive(list(batch.values()))))
+        return batch.to(self.device) if self._moves else batch
 
-    def _tokens(self, texts: Any, plan: Plan, generator: Any) -> Tokens:
-        counts = None
-        if plan.words:
-            texts, counts = spans.flatten_words(texts)
-        ids, offsets, details = self.engine.encode_joined(
-            texts, _seeded(plan.request, generator), Frame(), torch.int32
-        )
-        tokens = Tokens(ids, offsets[:-1], offsets[1:], len(offsets) - 1, None, details)
-        return tokens if counts is None else spans.group_words(tokens, counts)
-
-    def _padded(self, plan: Plan, tokens: Tokens) -> Batch:
-        layout = layout_of(tokens, plan.frame, tokens.rows, self.schedule)
-        if plan.padding == "max_length" and plan.budget != NO_LIMIT:
-            longest = plan.width
-        elif tokens.longest is not None and plan.padding != "do_not_pad":
-            longest = min(tokens.longest, plan.frame.limit) + len(plan.frame.slots) - 1 if tokens.rows else 0
-        else:
-            _, total, longest = row_offsets(layout, plan.frame, self.schedule)
-            if plan.padding == "do_not_pad" and total != longest * tokens.rows:
-                raise InvalidValueError(
-                    "padding=False needs rows of equal length. For others, use encode_batch."
-                )
-        if plan.padding == "max_length" and longest > plan.width:
-            raise InvalidValueError(
-                f"A row has {longest} tokens, more than max_length={plan.width}. Pass truncation=True."
-            )
-        width = longest if plan.padding == "do_not_pad" else _width(plan, longest)
-        matrix = pad(layout, width, plan.pad_id, plan.pad_left, plan.dtype, plan.has_types, self.schedule)
-        batch = _basics(matrix.ids, matrix.mask, matrix.kinds, plan)
-        if plan.extras and not MASK_EXTRAS.issuperset(plan.extras):
-            add_token_extras(batch, tokens, matrix, plan, self.engine.spec.templates.trims, self.schedule)
-        return batch
-
-    def _can_run_blind(self, text: Text, plan: Plan) -> bool:
-        """Unless it is being recorded, a call gains only on a GPU, and a large one has to go in slices."""
+    def _can_skip_sync(self, text: Text, plan: Plan) -> bool:
+        """Whether the result's shape is known beforehand, and nothing else needs the host."""
         is_fixed = plan.padding == "max_length" and plan.budget != NO_LIMIT
         is_plain = (
-            not plan.request.dropout
+            plan.request.sampling is None
             and not plan.request.replace_errors
             and MASK_EXTRAS.issuperset(plan.extras)
         )
-        is_here = text.device == self.schedule.device and not isinstance(text, TrustedText)
-        if not (is_fixed and is_plain and is_here) or self.can_fail:
+        is_here = text.device == self.backend.device and not isinstance(text, TrustedText)
+        if not (is_fixed and is_plain and is_here) or self._can_fail:
             return False
-        if torch.compiler.is_compiling() or (text.data.is_cuda and torch.cuda.is_current_stream_capturing()):
-            return True
-        return self.schedule.tile > 0 and len(text.data) + len(text) <= _BLIND_WEIGHT
+        return torch.compiler.is_compiling() or self.backend.prefers_no_sync(text)
 
-    def _blind(self, text: Text, plan: Plan) -> Batch:
+    def _batch_without_sync(self, text: Text, plan: Plan) -> Batch:
         slots = [value for slot in plan.frame.slots for value in slot]
         ids, mask, types, status = torch.ops.gputok.encode_padded(
             text.data,
@@ -135,9 +99,52 @@ class Encoder:
 
 def encoder_for(spec: Spec, device: torch.device, like: Encoder | None = None) -> Encoder:
     """`like` is an encoder of the same model and pre-tokenizers, whose tables may be reused."""
-    tables = like.engine.host_pipeline if like else None
-    pipeline = tables if like and tables and like.engine.spec is spec else compile_pipeline(spec, like=tables)
-    return Encoder(engine_for(spec, device, pipeline), device)
+    known = like.backend.compiled if like else None
+    compiled = known if known and known.spec is spec else compile_spec(spec, known)
+    return Encoder(backend_for(compiled, device), device)
+
+
+def _fitted_batch(backend: Backend, texts: Any, pairs: Any, plan: Plan, generator: Any) -> Batch:
+    """For pairs, words and windows, whose rows are cut to size once all tokens are known."""
+    tokens = _all_tokens(backend, texts, plan, generator)
+    if plan.pair:
+        tokens = spans.side_by_side(tokens, _all_tokens(backend, pairs, plan, generator))
+    tokens, samples = spans.fit(tokens, plan)
+    batch = _padded(backend, plan, tokens)
+    if "overflow_to_sample_mapping" in plan.extras:
+        batch["overflow_to_sample_mapping"] = samples.to(plan.dtype)
+    return batch
+
+
+def _all_tokens(backend: Backend, texts: Any, plan: Plan, generator: Any) -> Tokens:
+    counts = None
+    if plan.words:
+        texts, counts = spans.flatten_words(texts)
+    request = _seeded(plan.request, generator)
+    tokens = batches.encode_joined(backend, texts, request, Frame(), torch.int32).as_tokens()
+    return tokens if counts is None else spans.group_words(tokens, counts)
+
+
+def _padded(backend: Backend, plan: Plan, tokens: Tokens) -> Batch:
+    if plan.padding == "max_length" and plan.budget != NO_LIMIT:
+        longest = plan.width
+    elif tokens.longest is not None and plan.padding != "do_not_pad":
+        longest = min(tokens.longest, plan.frame.limit) + len(plan.frame.slots) - 1 if tokens.rows else 0
+    else:
+        total, longest = backend.collator.measure(tokens, plan.frame)
+        if plan.padding == "do_not_pad" and total != longest * tokens.rows:
+            raise InvalidValueError("padding=False needs rows of equal length. For others, use encode_batch.")
+    if plan.padding == "max_length" and longest > plan.width:
+        raise InvalidValueError(
+            f"A row has {longest} tokens, more than max_length={plan.width}. Pass truncation=True."
+        )
+    width = longest if plan.padding == "do_not_pad" else _width(plan, longest)
+    padding = Padding(width, plan.pad_id, plan.pad_left, plan.has_types, plan.dtype)
+    matrix = backend.collator.pad(tokens, plan.frame, padding)
+    batch = _basics(matrix.ids, matrix.mask, matrix.kinds, plan)
+    if plan.extras and not MASK_EXTRAS.issuperset(plan.extras):
+        add_token_extras(batch, tokens, width, plan, backend)
+    return batch
 
 
 def _width(plan: Plan, longest: int) -> int:
@@ -158,8 +165,8 @@ def _basics(ids: torch.Tensor, mask: torch.Tensor, types: torch.Tensor, plan: Pl
 
 
 def _seeded(request: Request, generator: Any) -> Request:
-    """Dropout takes one number from the generator, or from torch's global one."""
-    if not request.dropout:
+    """Sampling takes one number from the generator, or from torch's global one."""
+    if request.sampling is None:
         return request
     if not isinstance(generator, torch.Generator | None):
         raise InvalidTypeError(f"generator must be a torch.Generator, not {type(generator).__name__}.")

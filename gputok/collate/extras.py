@@ -2,12 +2,19 @@
 
 import torch
 
+from gputok.backends.interface import Backend
+from gputok.backends.request import (
+    CHAR_END,
+    CHAR_START,
+    LEADING_BLANKS,
+    TRAILING_BLANKS,
+    WORD,
+    Padding,
+    Tokens,
+)
 from gputok.batch import Batch
 from gputok.collate.options import Plan
 from gputok.decoders.gather import IGNORED_ID
-from gputok.engine.layout import Matrix, layout_of, pad
-from gputok.engine.request import CHAR_END, CHAR_START, LEADING_BLANKS, TRAILING_BLANKS, WORD, Tokens
-from gputok.runtime.schedule import Schedule
 from gputok.spec import FIRST_TEXT, Slot
 
 MASK_EXTRAS = frozenset(("position_ids", "length", "labels"))  # These need only ids and mask.
@@ -26,39 +33,41 @@ def labels_of(ids: torch.Tensor, learnt: torch.Tensor) -> torch.Tensor:
     return torch.where(learnt, ids.long(), IGNORED_ID)
 
 
-def add_token_extras(
-    batch: Batch, tokens: Tokens, matrix: Matrix, plan: Plan, trims: tuple[bool, ...], schedule: Schedule
-) -> None:
+def add_token_extras(batch: Batch, tokens: Tokens, width: int, plan: Plan, backend: Backend) -> None:
     """Pads a second time, with each token's index for its id and its text's number for its kind."""
-    count = 0 if tokens.details is None else len(tokens.details)
+    count = 0 if tokens.locations is None else len(tokens.locations)
     slots = tuple(
         Slot(0) if slot.id >= 0 else Slot(slot.id, 1 + (slot.id != FIRST_TEXT)) for slot in plan.frame.slots
     )
-    if tokens.details is not None:
-        tokens = tokens._replace(ids=torch.arange(count, dtype=torch.int32, device=schedule.device))
-    layout = layout_of(tokens, plan.frame._replace(slots=slots), tokens.rows, schedule)
-    places = pad(layout, matrix.width, 0, plan.pad_left, plan.dtype, True, schedule)
+    if tokens.locations is not None:
+        tokens = tokens._replace(ids=torch.arange(count, dtype=torch.int32, device=backend.device))
+    padding = Padding(width, 0, plan.pad_left, True, plan.dtype)
+    places = backend.collator.pad(tokens, plan.frame._replace(slots=slots), padding)
     texts = places.kinds - 1
     if "sequence_ids" in plan.extras:
         batch["sequence_ids"] = texts
     if "special_tokens_mask" in plan.extras:
         batch["special_tokens_mask"] = (texts < 0).to(plan.dtype)
-    if tokens.details is None:
+    if tokens.locations is None:
         return
-    nothing = tokens.details.new_zeros(1, tokens.details.shape[1])
+    nothing = tokens.locations.new_zeros(1, tokens.locations.shape[1])
     nothing[0, WORD] = -1
-    details = torch.cat([tokens.details, nothing])[torch.where(texts < 0, count, places.ids)].to(plan.dtype)
+    locations = torch.cat([tokens.locations, nothing])[torch.where(texts < 0, count, places.ids)].to(
+        plan.dtype
+    )
     if "word_ids" in plan.extras:
-        batch["word_ids"] = details[..., WORD].contiguous()
+        batch["word_ids"] = locations[..., WORD].contiguous()
     if "offset_mapping" in plan.extras:
         is_first = texts != torch.nn.functional.pad(texts, (1, 0), value=-1)[:, :-1]
-        batch["offset_mapping"] = _trimmed_offsets(details, is_first, trims)
+        batch["offset_mapping"] = _trimmed_offsets(locations, is_first, backend.compiled.spec.templates.trims)
 
 
-def _trimmed_offsets(details: torch.Tensor, is_first: torch.Tensor, trims: tuple[bool, ...]) -> torch.Tensor:
+def _trimmed_offsets(
+    locations: torch.Tensor, is_first: torch.Tensor, trims: tuple[bool, ...]
+) -> torch.Tensor:
     """A first token may keep one space, since the pre-tokenizer may have put it there."""
     start, end, leading, trailing = (
-        details[..., k] for k in (CHAR_START, CHAR_END, LEADING_BLANKS, TRAILING_BLANKS)
+        locations[..., k] for k in (CHAR_START, CHAR_END, LEADING_BLANKS, TRAILING_BLANKS)
     )
     for keeps_prefix in trims:
         kept = (is_first | (start == 0)) & (leading == 1) & keeps_prefix

@@ -9,10 +9,8 @@ from typing import Any
 
 import torch
 
-from gputok.engine.engine import Engine
-from gputok.engine.layout import Frame, layout_of, pad
-from gputok.engine.request import Request, Tokens
-from gputok.engine.text_runner import Slice
+from gputok.backends.interface import Backend
+from gputok.backends.request import Frame, Padding
 from gputok.errors import InvalidValueError
 from gputok.inputs.text import Text
 from gputok.spec import Slot
@@ -27,14 +25,14 @@ _library.define(
     # Inductor's own graphs forbid a warm-up call to keep memory, as our workspaces do.
     tags=[torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else [],
 )
-_engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
+_backends: weakref.WeakValueDictionary[int, Backend] = weakref.WeakValueDictionary()
 _handles = itertools.count()
 
 
-def register(engine: Engine) -> int:
-    """The number by which the operator knows an engine, for as long as that lives."""
+def register(backend: Backend) -> int:
+    """The number by which the operator knows a back end, for as long as that lives."""
     handle = next(_handles)
-    _engines[handle] = engine
+    _backends[handle] = backend
     return handle
 
 
@@ -52,24 +50,20 @@ def _encode_padded(
     has_types: bool,
     dtype: torch.dtype,
 ) -> Tensors:
-    engine, text = _engines.get(handle), Text(data, offsets)
+    backend, text = _backends.get(handle), Text(data, offsets)
     frame = Frame(tuple(map(Slot, slots[::2], slots[1::2])), limit, keep_end)
     texts = [slot.id for slot in frame.slots if slot.id < 0]
-    if not engine or text.device != engine.schedule.device:
+    if not backend or text.device != backend.device:
         raise InvalidValueError("The tokenizer no longer exists, or is on another device than the text.")
     if texts != [Frame().slots[0].id] or not 0 <= limit <= width - len(frame.slots) + 1:
         raise InvalidValueError(
             "The template must hold one text, and fit the width with `limit` tokens of it."
         )
-    engine.check_process()
-    schedule = engine.schedule
-
-    def finish(tokens: Tokens, state: torch.Tensor) -> Tensors:
-        layout, status = (layout_of(tokens, frame, tokens.rows, schedule), schedule.empty(1, torch.int64))
-        matrix = pad(layout, width, pad_id, pad_left, dtype, has_types, schedule, state, status)
-        return (matrix.ids, matrix.mask, matrix.kinds if has_types else matrix.ids.new_empty(0), status)
-
-    return engine.plain.run_blind(Slice(text.data, text.offsets, len(data)), Request(specials), finish)
+    backend.check_process()
+    matrix, status = backend.encode_padded(
+        text, specials, frame, Padding(width, pad_id, pad_left, has_types, dtype)
+    )
+    return matrix.ids, matrix.mask, matrix.kinds if has_types else matrix.ids.new_empty(0), status
 
 
 def _shapes(data: torch.Tensor, offsets: torch.Tensor, *arguments: Any) -> Tensors:

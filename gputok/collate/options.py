@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gputok.engine.layout import Frame
-from gputok.engine.request import NO_LIMIT, Request
+from gputok.backends.request import NO_LIMIT, Frame, Request
 from gputok.errors import InvalidTypeError, InvalidValueError, UnsupportedError, check_choice, check_count
 from gputok.formats.settings import Settings
 from gputok.spec import FIRST_TEXT, SECOND_TEXT, BpeModel, Slot, Spec
@@ -117,8 +116,9 @@ def make_plan(context: Context, given: Mapping[str, Any], known: Mapping[str, An
         specials=SPLIT_SPECIAL if splits else MATCH_SPECIAL,
         limit=limit,
         keep_end=keep_end,
-        details="offset_mapping" in extras or "word_ids" in extras,
-        dropout=_dropout(context.spec, options["dropout"]),
+        offsets="offset_mapping" in extras,
+        word_ids="word_ids" in extras,
+        sampling=_dropout(context.spec, options["dropout"]) or None,
         replace_errors=options["errors"] == "replace",
     )
     return Plan(

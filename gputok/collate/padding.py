@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from gputok.backends.devices import schedule_for
+from gputok.backends.devices import collator_for
+from gputok.backends.request import Frame, Padding, Tokens
 from gputok.batch import Batch
-from gputok.engine.layout import Frame, layout_of, pad
-from gputok.engine.request import Tokens
 from gputok.errors import InvalidTypeError, check_choice, check_count
 from gputok.ragged import as_ragged
 
@@ -22,14 +21,14 @@ def pad_sequences(
     """
     check_choice("padding_side", padding_side, "right", "left")
     pad_id, given = check_count("pad_id", pad_id, least=-(1 << 62)), as_ragged(sequences)
-    schedule = schedule_for(given.device)
-    rows = given.to(schedule.device)
+    collator = collator_for(given.device)
+    rows = given.to(collator.device)
     if max_length is None:
         max_length = int(rows.lengths.max()) if len(rows) else 0
     width = check_count("max_length", max_length)
     tokens = Tokens(rows.ids, rows.offsets, rows.offsets[1:], len(rows))
-    layout = layout_of(tokens, Frame(limit=width), len(rows), schedule)
-    matrix = pad(layout, width, pad_id, padding_side == "left", torch.int64, False, schedule)
+    padding = Padding(width, pad_id, padding_side == "left", False, torch.int64)
+    matrix = collator.pad(tokens, Frame(limit=width), padding)
     return Batch(input_ids=matrix.ids, attention_mask=matrix.mask).to(given.device)
 
 

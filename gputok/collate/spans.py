@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from gputok.backends.request import NO_LIMIT, WORD, Tokens
 from gputok.collate.options import Plan
-from gputok.engine.request import NO_LIMIT, WORD, Tokens
 from gputok.errors import InvalidTypeError, InvalidValueError
 from gputok.inputs.containers import as_list
 
@@ -36,10 +36,10 @@ def group_words(words: Tokens, counts: Sequence[int]) -> Tokens:
     sizes = torch.tensor(counts, dtype=torch.int64, device=device)
     last = sizes.cumsum(0)
     edges = torch.cat([words.starts.new_zeros(1), words.ends[: words.rows]])
-    if words.details is not None:
+    if words.locations is not None:
         numbers = torch.arange(words.rows, device=device) - (last - sizes).repeat_interleave(sizes)
-        words.details[:, WORD] = numbers.repeat_interleave(edges.diff())
-    return Tokens(words.ids, edges[last - sizes], edges[last], len(counts), None, words.details)
+        words.locations[:, WORD] = numbers.repeat_interleave(edges.diff())
+    return Tokens(words.ids, edges[last - sizes], edges[last], len(counts), None, words.locations)
 
 
 def side_by_side(first: Tokens, second: Tokens) -> Tokens:
@@ -54,9 +54,9 @@ def side_by_side(first: Tokens, second: Tokens) -> Tokens:
         starts=torch.cat([first.starts, second.starts + shift]),
         ends=torch.cat([first.ends, second.ends + shift]),
         rows=first.rows,
-        details=None
-        if first.details is None or second.details is None
-        else torch.cat([first.details, second.details]),
+        locations=None
+        if first.locations is None or second.locations is None
+        else torch.cat([first.locations, second.locations]),
     )
 
 
@@ -74,7 +74,7 @@ def fit(tokens: Tokens, plan: Plan) -> tuple[Tokens, torch.Tensor]:
         starts, ends = torch.maximum(starts, ends - skipped - kept), ends - skipped
     else:
         starts, ends = starts + skipped, torch.minimum(ends, starts + skipped + kept)
-    return Tokens(tokens.ids, starts.ravel(), ends.ravel(), len(samples), None, tokens.details), samples
+    return Tokens(tokens.ids, starts.ravel(), ends.ravel(), len(samples), None, tokens.locations), samples
 
 
 def _shares(lengths: torch.Tensor, plan: Plan) -> torch.Tensor:

@@ -15,12 +15,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gputok import spec as specs
-from gputok.compile.pipeline import fragment_pairs, matched_texts
-from gputok.compile.plan import as_map
+from gputok.compile.pipeline import Matched
+from gputok.compile.plan import as_map, useful_splitters
 from gputok.patterns.automaton import INSIDE, Automata, compile_pattern
 from gputok.spec import AddedToken, Spec, Step
 from gputok.stages.darts import read_darts
-from gputok.stages.fragments import kinds_of
+from gputok.stages.fragments import ALWAYS, Fragmenter, kinds_of
 
 _LETTERS = frozenset(string.ascii_lowercase)
 
@@ -34,10 +34,9 @@ class Cuts(NamedTuple):
 _NO_CUTS = Cuts(0, 0, False)
 
 
-def find_cuts(spec: Spec) -> Cuts:
+def find_cuts(spec: Spec, early: Matched, late: Matched, fragmenter: Fragmenter | None) -> Cuts:
     before, after, space = set(_LETTERS), set(_LETTERS), " "
-    early, late = matched_texts(spec)
-    steps = (early, *spec.normalizers, late, *spec.pre_tokenizers)
+    steps = (early, *spec.normalizers, late, *useful_splitters(spec))
     resumable = not (isinstance(spec.model, specs.UnigramModel) and spec.model.running_float32)
     for step in steps:
         if isinstance(step, list):
@@ -52,9 +51,9 @@ def find_cuts(spec: Spec) -> Cuts:
             return _NO_CUTS
         else:
             space = rewritten
-    if (free := fragment_pairs(spec, aligned=False)) is None:
+    if fragmenter is None:
         return _NO_CUTS
-    parted = {letter for letter in before if free[ord(letter), kinds_of(space)[0]]}
+    parted = {letter for letter in before if fragmenter.cuts[ord(letter) << 8 | kinds_of(space)[0]] == ALWAYS}
     return Cuts(_mask(parted), _mask(after), resumable)
 
 
@@ -62,9 +61,7 @@ def _mask(letters: set[str]) -> int:
     return sum(1 << ord(letter) - ord("a") for letter in letters)
 
 
-def _avoid_tokens(
-    tokens: list[tuple[str, AddedToken]], before: set[str], after: set[str], space: str
-) -> None:
+def _avoid_tokens(tokens: Matched, before: set[str], after: set[str], space: str) -> None:
     for text, _ in tokens:
         before -= {a for a, b in zip(text, text[1:] + space) if b == space}
         after -= set(text[:1])

@@ -1,25 +1,39 @@
 """A spec compiled to tables: everything that a run reads, on one device."""
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from gputok import spec as specs
-from gputok.backends.cpu.trace import normalize_all
-from gputok.compile.plan import Stage, plan_stages
-from gputok.engine.seeding import seeded
+from gputok.compile.plan import Stage, plan_stages, useful_splitters
 from gputok.models import bpe, unigram
+from gputok.models.dropout import BpeDropout
+from gputok.models.model import BuiltModel
 from gputok.models.piece_table import PieceTable
+from gputok.models.spans import Spans
 from gputok.models.wordlevel import build_wordlevel
 from gputok.models.wordpiece import build_wordpiece
-from gputok.models.work import BuiltModel
 from gputok.runtime.signature import moved, named_tensors
-from gputok.spec import WORD_MARK, AddedToken, BpeModel, Spec, UnigramModel
+from gputok.spec import WORD_MARK, AddedToken, BpeModel, Spec, Step, UnigramModel
 from gputok.stages import fragments
 from gputok.stages.added import AddedTokens, build_added
+from gputok.structures.key_index import MISSING
+from gputok.structures.tensors import Allocator
+
+Normalizer = Callable[[tuple[Step, ...], Sequence[str]], list[str]]
+Matched = list[tuple[str, AddedToken]]  # Added tokens, each with the text that it matches.
+
+
+class Runner(NamedTuple):
+    """Some tables are made by running others. A back end lends the means."""
+
+    normalize: Normalizer
+    fill_pieces: Callable[[BuiltModel, AddedTokens, bool], tuple[BuiltModel, PieceTable]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,9 +49,25 @@ class Pipeline:
         return math.prod(stage.growth for stage in self.stages)
 
     @property
-    def has_doubts(self) -> bool:
+    def has_running_sum(self) -> bool:
+        """Whether a word's tokens can depend on the words before it, as in sentencepiece's Unigram."""
         tables = self.model.tables
         return isinstance(tables, unigram.Unigram) and bool(tables.running_float32)
+
+    @functools.cached_property
+    def fragmenter(self) -> fragments.Fragmenter | None:
+        last = self.stages[-1].tables if self.stages else None
+        return last if isinstance(last, fragments.Fragmenter) else None
+
+    def spans(self, rows: torch.Tensor) -> Spans:
+        tables = self.model.tables
+        return Spans(
+            rows, self.added, tables.unknowns.unk_id if isinstance(tables, unigram.Unigram) else MISSING
+        )
+
+    def sampling_model(self, settings: torch.Tensor, buffer: Allocator, cells: int) -> Any:
+        """The model that draws its tokens at random, for a scratch of so many cells."""
+        return BpeDropout(self.model.tables, settings, buffer(2 * cells, torch.int64))
 
     def to(self, device: torch.device) -> "Pipeline":
         return replace(
@@ -58,40 +88,43 @@ class Pipeline:
         yield from named_tensors(self.pieces, "pieces")
 
 
-def compile_pipeline(spec: Spec, aligned: bool = False, like: Pipeline | None = None) -> Pipeline:
+def compile_pipeline(
+    spec: Spec, runner: Runner, aligned: bool = False, like: Pipeline | None = None
+) -> Pipeline:
     """`like` is a pipeline of the same model and pre-tokenizers, whose tables may be reused."""
-    added, early, late = build_added(*matched_texts(spec))
+    added, early, late = build_added(*matched_texts(spec, runner.normalize))
     on_bytes = _reads_bytes(spec, aligned)
     if like and on_bytes == _reads_bytes(spec, like.aligned):
         model, pieces = like.model, like.pieces
     else:
         whole_first = isinstance(spec.model, BpeModel) and spec.model.ignore_merges
-        model, pieces = seeded(_build_model(spec.model, on_bytes), added, whole_first)
-    splitters = spec.pre_tokenizers[:-1] if on_bytes else spec.pre_tokenizers
-    free = fragment_pairs(spec, aligned)
+        model, pieces = runner.fill_pieces(_build_model(spec.model, on_bytes), added, whole_first)
+    splitters = useful_splitters(spec)
+    fragmenter = _build_fragmenter(spec, aligned)
     stages = (
         *([Stage(early)] if early else []),
         *plan_stages(spec.normalizers),
         *([Stage(late)] if late else []),
-        *plan_stages(splitters),
-        *([] if free is None else [Stage(fragments.build_fragmenter(free))]),
+        *plan_stages(splitters[:-1] if on_bytes else splitters),
+        *([Stage(fragmenter)] if fragmenter else []),
     )
     return Pipeline(stages, added, model, pieces, aligned)
 
 
-def matched_texts(spec: Spec) -> tuple[list[tuple[str, AddedToken]], list[tuple[str, AddedToken]]]:
+def matched_texts(spec: Spec, normalize: Normalizer) -> tuple[Matched, Matched]:
     """What each added token matches: in raw text, and in normalised text."""
     raw = [(t.content, t) for t in spec.added_tokens if not t.normalized and not t.verbatim]
     verbatim = [(token.content, token) for token in spec.added_tokens if token.verbatim]
     normalized = [token for token in spec.added_tokens if token.normalized]
-    texts = normalize_all(spec.normalizers, [token.content for token in normalized])
+    texts = normalize(spec.normalizers, [token.content for token in normalized])
     return raw, [*zip(texts, normalized), *verbatim]
 
 
 def _reads_bytes(spec: Spec, aligned: bool) -> bool:
-    """Whether the last step, spelling bytes as characters, can be left out.
+    """Whether the last step, which writes bytes as characters, can be left out.
 
-    After a byte that has no token, the reference's offsets slip by sizes of spelt characters.
+    If some byte has no token, the reference drops it, and its later offsets slip by the size of
+    the character that stood for it. To slip alike, an aligned run keeps the step.
     """
     model = spec.model
     if spec.pre_tokenizers[-1:] != (specs.ByteChars(),) or not isinstance(model, BpeModel):
@@ -111,10 +144,10 @@ def _build_model(model: specs.Model, on_bytes: bool) -> BuiltModel:
     return unigram.build_unigram(model)
 
 
-def fragment_pairs(spec: Spec, aligned: bool) -> np.ndarray | None:
-    """For a model that takes whole texts: the pairs of kinds of character that it can be cut between."""
+def _build_fragmenter(spec: Spec, aligned: bool) -> fragments.Fragmenter | None:
+    """Only a model that takes whole texts needs one."""
     model = spec.model
-    if WORD_MARK not in model.vocab or any(isinstance(s, specs.Split) for s in spec.pre_tokenizers):
+    if WORD_MARK not in model.vocab or any(isinstance(s, specs.Split) for s in useful_splitters(spec)):
         return None
     if isinstance(model, UnigramModel):
         swing = unigram.greatest_magnitude(model) * (max(map(len, model.vocab)) + 1)
@@ -130,5 +163,4 @@ def fragment_pairs(spec: Spec, aligned: bool) -> np.ndarray | None:
         fragments.kinds_of("".join(t for t, index in model.vocab.items() if len(t) == 1 and index < hidden))
     ] = True
     known[fragments.OTHER] = bool(model.byte_ids)
-    free = fragments.free_pairs(model.vocab, known)
-    return free & (np.arange(fragments.KINDS) == fragments.MARK) if aligned else free
+    return fragments.build_fragmenter(model.vocab, known, only_before_marks=aligned)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from gputok import spec
 from gputok.limits import MAX_GROWTH
 from gputok.stages import canonical, charsmap
-from gputok.stages.byte_chars import build_speller
+from gputok.stages.byte_chars import build_byte_char_map
 from gputok.stages.char_map import build_char_map, compose_maps, map_growth
 from gputok.stages.darts import read_darts
 from gputok.stages.match import build_matcher
@@ -26,7 +26,9 @@ class Stage(NamedTuple):
 class _Map:
     mapping: dict[int, str]
     prefix: spec.Prepend | None = None
-    decomposes: bool = False  # Its INSERTED marks are read next, so they must be its own.
+    # A decomposition is followed by stages that read its INSERTED marks to align the text. Fused
+    # with an earlier map, it would also mark what that map inserted.
+    decomposes: bool = False
 
 
 def as_map(step: spec.Step) -> dict[int, str] | None:
@@ -37,6 +39,27 @@ def as_map(step: spec.Step) -> dict[int, str] | None:
         case spec.Replace(spec.Pattern(source, "literal"), content) if len(source) == 1:
             return {ord(source): content}
     return None
+
+
+def useful_splitters(whole: spec.Spec) -> tuple[spec.Step, ...]:
+    """The pre-tokenizers, less any Split on text that an earlier step has replaced.
+
+    Gemma 3 turns every space into ▁, and then splits on spaces.
+    """
+    absent: set[int] = set()  # Characters that the text cannot hold at this point.
+    kept = []
+    for number, step in enumerate((*whole.normalizers, *whole.pre_tokenizers)):
+        if isinstance(step, spec.Split):
+            source, dialect = step.pattern
+            if dialect == "literal" and not step.invert and not absent.isdisjoint(map(ord, source)):
+                continue
+        elif isinstance(step, spec.Replace) and (mapping := as_map(step)):
+            absent = (absent | mapping.keys()) - set(map(ord, step.content))
+        else:
+            absent = set()
+        if number >= len(whole.normalizers):
+            kept.append(step)
+    return tuple(kept)
 
 
 @functools.lru_cache(maxsize=32)
@@ -62,7 +85,7 @@ def _expand(step: spec.Step) -> Sequence[_Map | Stage]:
             growth = max(len(content.encode()), 1)
             return [Stage(build_matcher(pattern, "find")), Stage(build_replacer(content), growth)]
         case spec.ByteChars():
-            return [Stage(build_speller(), 2)]
+            return [Stage(build_byte_char_map(), 2)]
         case spec.GraphemeCharsmap(data):
             survey = read_darts(data)
             clusters = Stage(build_matcher(charsmap.CLUSTERS, "find"))

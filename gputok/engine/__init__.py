@@ -1,1 +1,1 @@
-"""Puts stages and a model together, and takes batches through them on a schedule."""
+"""Old pickles name this package. Nothing else uses it."""

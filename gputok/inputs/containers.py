@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from gputok.engine.text_runner import BAD_OFFSETS
 from gputok.errors import InvalidTypeError, InvalidValueError
-from gputok.inputs.rows import HostRows, rows_of_bytes, rows_of_strings
+from gputok.inputs.rows import HostRows, rows_of_bytes
 
+BAD_OFFSETS = "A Text's offsets must start at 0 or more, never decrease, and end within its data."
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -43,10 +43,10 @@ def arrow_buffers(array: Any) -> tuple[torch.Tensor, torch.Tensor]:
     kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
     if kind not in (pa.string(), pa.large_string(), pa.string_view(), pa.null()):
         raise InvalidTypeError(f"Expected an Arrow array of strings, not of {array.type}.")
+    array = array.cast(pa.large_string())  # This brings out the nulls among a dictionary's values.
     if array.null_count:
         row = array.is_null().to_pylist().index(True)
         raise InvalidTypeError(f"Row {row} is null, not a string.")
-    array = array.cast(pa.large_string())
     if isinstance(array, pa.ChunkedArray):
         array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     _, offsets, data = array.buffers()
@@ -77,8 +77,13 @@ def checked_offsets(data: torch.Tensor, offsets: torch.Tensor) -> np.ndarray:
     return ends
 
 
-def host_rows(data: torch.Tensor, offsets: torch.Tensor) -> HostRows:
-    return rows_of_bytes(data.cpu(), checked_offsets(data, offsets))
+def host_rows(data: torch.Tensor, offsets: torch.Tensor, trusted: torch.Tensor | None = None) -> HostRows:
+    """`trusted` has a flag for each byte of `data`."""
+    data, ends = data.cpu(), checked_offsets(data, offsets)
+    if trusted is None:
+        return rows_of_bytes(data, ends)
+    flags = trusted.cpu()
+    return rows_of_bytes(data, ends)._replace(owner=(data, flags), trust=flags.data_ptr() - data.data_ptr())
 
 
 def byte_rows(data: torch.Tensor, offsets: torch.Tensor) -> list[bytes]:
@@ -86,7 +91,7 @@ def byte_rows(data: torch.Tensor, offsets: torch.Tensor) -> list[bytes]:
     return [content[start:end].tobytes() for start, end in itertools.pairwise(ends)]
 
 
-def repaired(rows: Iterable[str | bytes], replace: bool) -> HostRows:
+def repaired(rows: Iterable[str | bytes], replace: bool) -> list[str]:
     """Rows with U+FFFD for whatever is not Unicode. Unless `replace`, raises for the first such."""
     texts = []
     for number, row in enumerate(rows):
@@ -102,4 +107,4 @@ def repaired(rows: Iterable[str | bytes], replace: bool) -> HostRows:
                 'Pass errors="replace" to read it as U+FFFD.'
             ) from None
         texts.append(_SURROGATE.sub("\ufffd", row))
-    return rows_of_strings(texts)
+    return texts

@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gputok.compile.cuts import Cuts
 from gputok.errors import InvalidTypeError
 from gputok.runtime.kernel import Kernel
-from gputok.runtime.language import I64, device, host_memory
-from gputok.runtime.schedule import CPU
+from gputok.runtime.language import I64, host_memory
+from gputok.structures.tensors import CPU
 
 ADDRESS, COUNT, WIDTH, WEIGHT, ENTRY = range(5)
 ASCII, UTF8 = 0, -1
@@ -36,9 +35,14 @@ class HostRows(NamedTuple):
     size: int
     weight: int
     owner: Any  # Keeps the memory alive.
+    trust: int = 0  # For a rendered chat: how far from each byte lies the flag that says it is trusted.
 
     def entries(self) -> np.ndarray:
         return self.table.numpy()[: ENTRY * self.size].reshape(-1, ENTRY)
+
+    def with_entries(self, entries: np.ndarray) -> "HostRows":
+        """Other rows, or parts of rows, in the same memory."""
+        return rows_of_entries(entries, self.owner)._replace(trust=self.trust)
 
 
 def rows_of_entries(entries: np.ndarray, owner: Any) -> HostRows:
@@ -90,74 +94,3 @@ def describe_strings(item: int, strings: int, count: int, str_type: int, table: 
         table[ENTRY * row + WIDTH] = ASCII if flags & _IS_ASCII else flags & 7
         table[ENTRY * row + COUNT], table[ENTRY * row + WEIGHT] = length, weight
     table[ENTRY * count] = weight
-
-
-@device
-def _unit(table: I64, entry: int, index: int) -> int:
-    address, width = table[entry + ADDRESS], table[entry + WIDTH]
-    if width < 2:
-        return host_memory(address, 1)[index]
-    return host_memory(address, 2)[index] if width == 2 else host_memory(address, 4)[index]
-
-
-@device
-def _is_among(letters: int, unit: int) -> bool:
-    return 0 <= unit - 0x61 < 26 and letters >> unit - 0x61 & 1 != 0
-
-
-@device
-def _nearest_cut(table: I64, entry: int, cuts: Cuts, at: int, step: int, reach: int) -> int:
-    """Goes along a row, by `step`, to a cut's space; or gives -1 if none is within reach."""
-    stop = at + step * reach
-    while at != stop and 0 < at < table[entry + COUNT] - 2:
-        if (
-            _unit(table, entry, at) == 0x20
-            and _is_among(cuts.before, _unit(table, entry, at - 1))
-            and _is_among(cuts.after, _unit(table, entry, at + 1))
-            and _is_among(-1, _unit(table, entry, at + 2))
-        ):
-            return at
-        at += step
-    return -1
-
-
-@Kernel
-def seek_cuts(item: int, table: I64, cuts: Cuts, row: int, places: I64, count: int, reach: int) -> None:
-    """Moves each place in the row on to its nearest cut."""
-    for k in range(count):
-        places[k] = _nearest_cut(table, ENTRY * row, cuts, places[k], 1, reach)
-
-
-@Kernel
-def shorten_rows(
-    item: int, table: I64, count: int, cuts: Cuts, units: int, reach: int, keep_end: int, out: I64
-) -> None:
-    """Fills `out` with the new table, its total weight, how many rows were cut, and which."""
-    weight, listed = 0, 0
-    for row in range(count):
-        entry = ENTRY * row
-        start, stop, width = 0, table[entry + COUNT], table[entry + WIDTH]
-        if stop > units + units // 4:
-            cut = _nearest_cut(
-                table, entry, cuts, stop - units if keep_end else units, 1 - 2 * keep_end, reach
-            )
-            if cut > 0:
-                start, stop = (cut - 1, stop) if keep_end else (0, cut)
-                out[ENTRY * count + 2 + listed], listed = row, listed + 1
-        weight += stop - start + 1
-        out[entry + ADDRESS], out[entry + WIDTH] = table[entry + ADDRESS] + start * max(width, 1), width
-        out[entry + COUNT], out[entry + WEIGHT] = stop - start, weight
-    out[ENTRY * count], out[ENTRY * count + 1] = weight, listed
-
-
-def narrowed(entries: np.ndarray, starts: Any, stops: Any) -> np.ndarray:
-    """Entries for the units [start, stop) of each row."""
-    parts = entries.copy()
-    parts[:, ADDRESS] += starts * np.maximum(entries[:, WIDTH], 1)
-    parts[:, COUNT] = stops - starts
-    return parts
-
-
-def first_unit(rows: HostRows, row: int) -> int:
-    """The first character of a row, which must be ASCII."""
-    return ctypes.c_uint8.from_address(int(rows.entries()[row, ADDRESS])).value

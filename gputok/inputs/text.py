@@ -51,7 +51,7 @@ class Text:
             return cls(*containers.arrow_buffers(texts))
         strings = containers.as_list(texts)
         packed = pack_rows(rows_of_strings(strings)) or pack_rows(
-            containers.repaired(strings, errors == "replace")
+            rows_of_strings(containers.repaired(strings, errors == "replace"))
         )
         assert packed
         return cls(*packed)

@@ -1,4 +1,4 @@
-"""Writes host rows as UTF-8: into a stream for the CPU, or into a `Text` for any device."""
+"""Writes host rows as UTF-8."""
 
 import numpy as np
 import torch
@@ -7,11 +7,9 @@ from gputok.inputs.rows import ADDRESS, ASCII, COUNT, ENTRY, UTF8, WEIGHT, WIDTH
 from gputok.runtime import threads
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import I64, U8, Ints, device, host_memory, store_word
-from gputok.runtime.schedule import CPU
 from gputok.stages import utf8
-from gputok.stages.stream import CURSOR, INVALID_TEXT, ORIGIN, ROW, ROW_BYTE, STATUS, Stream
+from gputok.structures.tensors import CPU, Allocator
 
-TABLE, FIRST_ROW, STOP_ROW, CALL_WORDS = range(4)
 _RUN = 16
 _WEIGHT_PER_THREAD = 1 << 18
 
@@ -46,7 +44,8 @@ def _write_units(units: Ints, count: int, text: U8, out: int) -> int:
 
 
 @device
-def _write_row(table: I64, row: int, text: U8, out: int) -> int:
+def write_row(table: I64, row: int, text: U8, out: int) -> int:
+    """Returns where the row's bytes end, or -1 if it is not Unicode."""
     address, count, width = (
         table[ENTRY * row + ADDRESS],
         table[ENTRY * row + COUNT],
@@ -62,25 +61,6 @@ def _write_row(table: I64, row: int, text: U8, out: int) -> int:
     for k in range(count):
         text[out + k] = data[k]
     return -1 if width == UTF8 and not utf8.is_valid(text, out, out + count, out + count) else out + count
-
-
-@Kernel
-def load_rows(item: int, call: I64, stream: Stream) -> None:
-    """The stream must have room for `most_bytes` of the rows."""
-    table, at = host_memory(call[TABLE], 8), 0
-    stream.state[STATUS] = stream.state[CURSOR] = 0
-    for row in range(call[FIRST_ROW], call[STOP_ROW]):
-        stream.text[at] = ROW_BYTE
-        end = _write_row(table, row, stream.text, at + 1)
-        if end < 0:
-            stream.state[STATUS] = INVALID_TEXT
-            return
-        store_word(stream.marks, at, ROW | ORIGIN << 8)
-        for block in range(at + 8, end, 64):
-            for k in range(0, 64, 8):
-                store_word(stream.marks, block + k, 0)
-        at = end
-    stream.text[at], stream.marks[at], stream.size[0] = ROW_BYTE, ROW, at + 1
 
 
 def most_bytes(rows: HostRows, first: int, stop: int) -> int:
@@ -118,21 +98,28 @@ def measure_rows(item: int, table: I64, first: int, stop: int, sizes: I64) -> No
 @Kernel
 def write_rows(item: int, table: I64, first: int, stop: int, offsets: I64, data: U8, status: I64) -> None:
     for row in range(first, stop):
-        if _write_row(table, row, data, offsets[row]) < 0:
-            status[0] = INVALID_TEXT
+        if write_row(table, row, data, offsets[row]) < 0:
+            status[0] = 1
 
 
-def pack_rows(rows: HostRows, pinned: bool = False) -> tuple[torch.Tensor, torch.Tensor] | None:
+def _in_host_memory(count: int, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(count, dtype=dtype, device=CPU)
+
+
+def pack_rows(
+    rows: HostRows, buffer: Allocator = _in_host_memory
+) -> tuple[torch.Tensor, torch.Tensor] | None:
     """The data and offsets of a `Text`, or None if some row is not valid Unicode."""
-    offsets = torch.zeros(rows.size + 1, dtype=torch.int64, device=CPU, pin_memory=pinned)
-    status, bounds = torch.zeros(1, dtype=torch.int64, device=CPU), [0, rows.size]
+    offsets = buffer(rows.size + 1, torch.int64)
+    offsets.numpy()[0] = 0
+    status, bounds = torch.from_numpy(np.zeros(1, np.int64)), [0, rows.size]
     if rows.weight > _WEIGHT_PER_THREAD:
         weights = np.arange(0, rows.weight + _WEIGHT_PER_THREAD, _WEIGHT_PER_THREAD)
         bounds = np.searchsorted(rows.entries()[:, WEIGHT], weights, "right").tolist()
     threads.for_each(len(bounds) - 1, lambda k: measure_rows(rows.table, *bounds[k : k + 2], offsets))
     size = int(np.cumsum(offsets.numpy(), out=offsets.numpy())[-1])
-    data = torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=pinned)
+    data = buffer(size, torch.uint8)
     threads.for_each(
         len(bounds) - 1, lambda k: write_rows(rows.table, *bounds[k : k + 2], offsets, data, status)
     )
-    return None if status.item() else (data, offsets)
+    return None if status.numpy()[0] else (data, offsets)

@@ -2,8 +2,8 @@
 
 The three formats differ only in how they get their symbols, so each has a small alphabet:
 
-    spell(text, start, stop, work, base) -> count       before merging
-    settle(text, start, work, base, count) -> count     after it
+    to_symbols(text, start, stop, scratch, base) -> count      before merging
+    finish(text, start, scratch, base, count) -> count         after it
 """
 
 from typing import Any, NamedTuple
@@ -12,8 +12,8 @@ import numpy as np
 
 from gputok.errors import UnsupportedError
 from gputok.models.merging import Merges, build_merges
-from gputok.models.work import NO_UNKNOWN_TOKEN, BuiltModel, Unknowns, Work, build_unknowns, encoded_keys
-from gputok.runtime.language import BLOCK, I32, U8, device, outlined
+from gputok.models.model import NO_UNKNOWN_TOKEN, BuiltModel, Scratch, Unknowns, build_unknowns, encoded_keys
+from gputok.runtime.language import I32, U8, device, outlined
 from gputok.spec import BpeModel
 from gputok.stages import utf8
 from gputok.stages.stream import Stream
@@ -34,16 +34,16 @@ class ByteAlphabet(NamedTuple):
     ids: I32  # [_CONTINUING | _FINAL, byte]
 
     @device
-    def spell(self, text: U8, start: int, stop: int, work: Work, base: int) -> int:
+    def to_symbols(self, text: U8, start: int, stop: int, scratch: Scratch, base: int) -> int:
         out = base
         for at in range(start, stop):
             token = self.ids[(_CONTINUING * (at > start) | _FINAL * (at + 1 == stop)) << 8 | text[at]]
-            work.push(out, token, at + 1)
+            scratch.push(out, token, at + 1)
             out += token != MISSING
         return out - base
 
     @device
-    def settle(self, text: U8, start: int, work: Work, base: int, count: int) -> int:
+    def finish(self, text: U8, start: int, scratch: Scratch, base: int, count: int) -> int:
         return count
 
 
@@ -61,28 +61,28 @@ class CharAlphabet(NamedTuple):
     fuses: int
 
     @device
-    def spell(self, text: U8, start: int, stop: int, work: Work, base: int) -> int:
+    def to_symbols(self, text: U8, start: int, stop: int, scratch: Scratch, base: int) -> int:
         at, end, out, waiting = start, start, base, 0
         while at < stop:
             code, size = utf8.decode(text, at)
             key = code << 2 | _CONTINUING * (at > start) | _FINAL * (at + size == stop)
             token = self.ids[self.symbols.find(key) + 1]
-            if token == MISSING and self.unknowns.can_spell(text, at, at + size):
+            if token == MISSING and self.unknowns.has_bytes(text, at, at + size):
                 for byte in range(at, at + size):
-                    end, out = end + 1, work.push(out, self.unknowns.byte_ids[text[byte]], end + 1)
+                    end, out = end + 1, scratch.push(out, self.unknowns.byte_ids[text[byte]], end + 1)
             elif token != MISSING or not self.drops:
                 if waiting and (token != MISSING or not self.fuses):
                     end, waiting = end + waiting, 0
-                    out = work.push(out, self.unknowns.unk_id, end)
+                    out = scratch.push(out, self.unknowns.unk_id, end)
                 if token == MISSING:
                     waiting += size
                 else:
-                    end, out = end + size, work.push(out, token, end + size)
+                    end, out = end + size, scratch.push(out, token, end + size)
             at += size
-        return (work.push(out, self.unknowns.unk_id, end + waiting) if waiting else out) - base
+        return (scratch.push(out, self.unknowns.unk_id, end + waiting) if waiting else out) - base
 
     @device
-    def settle(self, text: U8, start: int, work: Work, base: int, count: int) -> int:
+    def finish(self, text: U8, start: int, scratch: Scratch, base: int, count: int) -> int:
         return count
 
 
@@ -96,36 +96,39 @@ class PieceAlphabet(NamedTuple):
     hidden_from: int
 
     @device
-    def spell(self, text: U8, start: int, stop: int, work: Work, base: int) -> int:
+    def to_symbols(self, text: U8, start: int, stop: int, scratch: Scratch, base: int) -> int:
         out = base
         while start < stop:
             code, size = utf8.decode(text, start)
             start += size
-            out = work.push(out, self.ids.get(code), start)
+            out = scratch.push(out, self.ids.get(code), start)
         return out - base
 
     @device
-    def settle(self, text: U8, start: int, work: Work, base: int, count: int) -> int:
+    def finish(self, text: U8, start: int, scratch: Scratch, base: int, count: int) -> int:
         """Sets each token aside in the cell of its first byte, since there may be more to come."""
         shift = base - start
         for k in range(base, base + count):
-            first = work.ends[k - 1] if k > base else start
-            work.ranks[shift + first], work.links[shift + first] = work.ids[k], work.ends[k]
-        at, stop, out, unknown_from = start, work.ends[base + count - 1], base, start
+            first = scratch.ends[k - 1] if k > base else start
+            scratch.ranks[shift + first], scratch.links[shift + first] = scratch.ids[k], scratch.ends[k]
+        at, stop, out, unknown_from = start, scratch.ends[base + count - 1], base, start
         while at < stop:
-            token, end = work.ranks[shift + at], work.links[shift + at]
+            token, end = scratch.ranks[shift + at], scratch.links[shift + at]
             if token < self.splittable and self.splits[3 * token + 2]:
                 middle = at + self.splits[3 * token + 2]
-                work.ranks[shift + at], work.links[shift + at] = self.splits[3 * token], middle
-                work.ranks[shift + middle], work.links[shift + middle] = (self.splits[3 * token + 1], end)
+                scratch.ranks[shift + at], scratch.links[shift + at] = self.splits[3 * token], middle
+                scratch.ranks[shift + middle], scratch.links[shift + middle] = (
+                    self.splits[3 * token + 1],
+                    end,
+                )
                 continue
             if token < self.hidden_from:
                 if unknown_from < at:
-                    out = self.unknowns.emit(text, unknown_from, at, work, out, True)
-                out, unknown_from = work.push(out, token, end), end
+                    out = self.unknowns.emit(text, unknown_from, at, scratch, out, True)
+                out, unknown_from = scratch.push(out, token, end), end
             at = end
         if unknown_from < stop:
-            out = self.unknowns.emit(text, unknown_from, stop, work, out, True)
+            out = self.unknowns.emit(text, unknown_from, stop, scratch, out, True)
         return out - base
 
 
@@ -135,17 +138,17 @@ class Bpe(NamedTuple):
     unreachable: Trie  # With `ignore_merges`: the tokens that merging their own text does not give.
 
     @device
-    def encode(self, stream: Stream, start: int, stop: int, work: Work, base: int) -> int:
+    def encode(self, stream: Stream, start: int, stop: int, scratch: Scratch, base: int) -> int:
         token = self.unreachable.exact(stream.text, start, stop)
         if token != MISSING:
-            return work.push(base, token, stop) - base
-        return self.merged(stream.text, start, stop, work, base)
+            return scratch.push(base, token, stop) - base
+        return self.merged(stream.text, start, stop, scratch, base)
 
     @outlined
-    def merged(self, text: U8, start: int, stop: int, work: Work, base: int) -> int:
-        count = self.alphabet.spell(text, start, stop, work, base)
-        count = self.merges.merge(work, base, count)
-        return self.alphabet.settle(text, start, work, base, count)
+    def merged(self, text: U8, start: int, stop: int, scratch: Scratch, base: int) -> int:
+        count = self.alphabet.to_symbols(text, start, stop, scratch, base)
+        count = self.merges.merge(scratch, base, count)
+        return self.alphabet.finish(text, start, scratch, base, count)
 
 
 def _symbols(model: BpeModel, chars: str) -> list[list[int]]:
@@ -172,7 +175,7 @@ def is_local(model: BpeModel) -> bool:
 
 
 def build_bpe(model: BpeModel, on_bytes: bool) -> BuiltModel:
-    """With `on_bytes`, the vocabulary is unspelt and the model reads raw bytes."""
+    """With `on_bytes`, the tokens' characters are turned back into bytes, and the model reads those."""
     if model.byte_ids and has_affixes(model):
         raise UnsupportedError("BPE with both byte_fallback and a subword prefix or suffix.")
     alphabet: Any
@@ -194,7 +197,8 @@ def build_bpe(model: BpeModel, on_bytes: bool) -> BuiltModel:
         and model.unk_token not in model.vocab
         and not on_bytes
         and model.late_unk_id is None,
-        margin=-(-3 * longest // BLOCK) * BLOCK if cuttable else 0,
+        drops=bool(drops),
+        longest=longest if cuttable else 0,
     )
 
 

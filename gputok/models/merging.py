@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gputok.models.work import Work
+from gputok.models.model import Scratch
 from gputok.runtime.language import (
     I32,
     I64,
@@ -57,16 +57,16 @@ class Merges(NamedTuple):
         return result >> 32, result & 0xFFFFFFFF
 
     @device
-    def merge(self, work: Work, base: int, count: int) -> int:
-        """Merges the `count` symbols in `work` from `base` on, and returns how many are left."""
+    def merge(self, scratch: Scratch, base: int, count: int) -> int:
+        """Merges the `count` symbols in `scratch` from `base` on, and returns how many are left."""
         if count > SHORT:
-            return self.merge_long(work, base, count)
-        return self.merge_short(work, base, count) if count > 1 else count
+            return self.merge_long(scratch, base, count)
+        return self.merge_short(scratch, base, count) if count > 1 else count
 
     @device
-    def merge_short(self, work: Work, base: int, count: int) -> int:
+    def merge_short(self, scratch: Scratch, base: int, count: int) -> int:
         """A bit for each live symbol, and a vector minimum over `rank << 6 | position`."""
-        ids, keys, merged = work.ids, local_ints(), local_ints()
+        ids, keys, merged = scratch.ids, local_ints(), local_ints()
         for k in range(LOCAL_INTS):
             keys[k] = NO_MERGE << LANE_BITS
         for k in range(count - 1):
@@ -79,7 +79,7 @@ class Merges(NamedTuple):
                 break
             at = best & LOCAL_INTS - 1
             token = merged[at]
-            alive, previous, right, following = join_pair(work, base, alive, at, token)
+            alive, previous, right, following = join_pair(scratch, base, alive, at, token)
             keys[at] = keys[right] = NO_MERGE << LANE_BITS
             if previous >= 0:
                 rank, merged[previous] = self.lookup_pair(ids[base + previous], token)
@@ -87,77 +87,77 @@ class Merges(NamedTuple):
             if following < count:
                 rank, merged[at] = self.lookup_pair(token, ids[base + following])
                 keys[at] = rank << LANE_BITS | at
-        return gather_live(work, base, alive)
+        return gather_live(scratch, base, alive)
 
     @outlined
-    def merge_long(self, work: Work, base: int, count: int) -> int:
+    def merge_long(self, scratch: Scratch, base: int, count: int) -> int:
         """O(n log n), by a tournament."""
-        tournament = Tournament(work, base, count)
-        link_up(work, base, count)
+        tournament = Tournament(scratch, base, count)
+        link_up(scratch, base, count)
         for k in range(count):
-            work.ranks[base + k] = self.rank_after(work, base, k, count)
+            scratch.ranks[base + k] = self.rank_after(scratch, base, k, count)
         for node in range(count - 1, 0, -1):
-            work.keys[base + node] = tournament.contest(node)
-        while work.keys[base + 1] >> 32 < NO_MERGE:
-            at = work.keys[base + 1] & 0xFFFFFFFF
-            previous, right = join_linked(self, work, base, at)
+            scratch.keys[base + node] = tournament.contest(node)
+        while scratch.keys[base + 1] >> 32 < NO_MERGE:
+            at = scratch.keys[base + 1] & 0xFFFFFFFF
+            previous, right = join_linked(self, scratch, base, at)
             tournament.update(right, NO_MERGE)
-            tournament.update(at, self.rank_after(work, base, at, count))
+            tournament.update(at, self.rank_after(scratch, base, at, count))
             if at:
-                tournament.update(previous, self.rank_after(work, base, previous, count))
-        return gather_linked(work, base, count)
+                tournament.update(previous, self.rank_after(scratch, base, previous, count))
+        return gather_linked(scratch, base, count)
 
     @outlined
-    def rank_after(self, work: Work, base: int, at: int, count: int) -> int:
-        following = work.links[base + at]
+    def rank_after(self, scratch: Scratch, base: int, at: int, count: int) -> int:
+        following = scratch.links[base + at]
         if following >= count:
             return NO_MERGE
-        return self.lookup_pair(work.ids[base + at], work.ids[base + following])[0]
+        return self.lookup_pair(scratch.ids[base + at], scratch.ids[base + following])[0]
 
 
 @device
-def join_pair(work: Work, base: int, alive: int, at: int, token: int) -> tuple[int, int, int, int]:
+def join_pair(scratch: Scratch, base: int, alive: int, at: int, token: int) -> tuple[int, int, int, int]:
     """Returns who is left alive, and the symbols before, absorbed and after: -1 or 64 for none."""
     above = alive & -2 << at
     right = lowest_bit(above)
-    work.ids[base + at], work.ends[base + at] = token, work.ends[base + right]
+    scratch.ids[base + at], scratch.ends[base + at] = token, scratch.ends[base + right]
     previous, following = highest_bit(alive & ~(-1 << at)), lowest_bit(without_lowest_bit(above))
     return alive ^ 1 << right, previous, right, following
 
 
 @device
-def gather_live(work: Work, base: int, alive: int) -> int:
+def gather_live(scratch: Scratch, base: int, alive: int) -> int:
     out = base
     while alive:
         at, alive = base + lowest_bit(alive), without_lowest_bit(alive)
-        out = work.push(out, work.ids[at], work.ends[at])
+        out = scratch.push(out, scratch.ids[at], scratch.ends[at])
     return out - base
 
 
 @device
-def link_up(work: Work, base: int, count: int) -> None:
+def link_up(scratch: Scratch, base: int, count: int) -> None:
     """A live symbol links to the next, and the last dead cell behind it links back to it."""
     for k in range(count):
-        work.links[base + k] = k + 1
+        scratch.links[base + k] = k + 1
 
 
 @device
-def join_linked(merges: Merges, work: Work, base: int, at: int) -> tuple[int, int]:
+def join_linked(merges: Merges, scratch: Scratch, base: int, at: int) -> tuple[int, int]:
     """Returns the symbol before, or -1, and the one absorbed."""
-    ids, links = work.ids, work.links
+    ids, links = scratch.ids, scratch.links
     right = links[base + at]
     following = links[base + right]
     ids[base + at] = merges.lookup_pair(ids[base + at], ids[base + right])[1]
-    ids[base + right], work.ends[base + at] = _DEAD, work.ends[base + right]
+    ids[base + right], scratch.ends[base + at] = _DEAD, scratch.ends[base + right]
     links[base + at], links[base + following - 1] = following, at
     return links[base + at - 1] if at and ids[base + at - 1] == _DEAD else at - 1, right
 
 
 @device
-def gather_linked(work: Work, base: int, count: int) -> int:
+def gather_linked(scratch: Scratch, base: int, count: int) -> int:
     at, out = 0, base
     while at < count:
-        at, out = work.links[base + at], work.push(out, work.ids[base + at], work.ends[base + at])
+        at, out = scratch.links[base + at], scratch.push(out, scratch.ids[base + at], scratch.ends[base + at])
     return out - base
 
 
@@ -169,15 +169,15 @@ def _least(keys: I32, count: int) -> int:
 class Tournament(NamedTuple):
     """A binary tree of minima of `rank << 32 | position`. Node `count + k` is pair k."""
 
-    work: Work
+    scratch: Scratch
     base: int
     size: int
 
     @device
     def key(self, node: int) -> int:
         if node < self.size:
-            return self.work.keys[self.base + node]
-        return self.work.ranks[self.base + node - self.size] << 32 | node - self.size
+            return self.scratch.keys[self.base + node]
+        return self.scratch.ranks[self.base + node - self.size] << 32 | node - self.size
 
     @device
     def contest(self, node: int) -> int:
@@ -185,13 +185,13 @@ class Tournament(NamedTuple):
 
     @outlined
     def update(self, at: int, rank: int) -> None:
-        self.work.ranks[self.base + at] = rank
+        self.scratch.ranks[self.base + at] = rank
         node = at + self.size >> 1
         while node:
             winner = self.contest(node)
-            if winner == self.work.keys[self.base + node]:
+            if winner == self.scratch.keys[self.base + node]:
                 break
-            self.work.keys[self.base + node], node = winner, node >> 1
+            self.scratch.keys[self.base + node], node = winner, node >> 1
 
 
 def build_merges(merges: Sequence[tuple[int, int, int, int]]) -> Merges:

@@ -4,14 +4,14 @@
 
 tokenizers sums in float64 within a piece. sentencepiece carries one float32 sum along the whole
 text, so near-ties depend on what came before. Its words are solved alone all the same, and the
-few whose best path leads by less than rounding could make up are solved again by `rescoring`.
+few whose best path leads by less than rounding could make up are solved again, with the true sum.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from gputok.models.work import BuiltModel, Unknowns, Work, build_unknowns, encoded_keys
+from gputok.models.model import BuiltModel, Scratch, Unknowns, build_unknowns, encoded_keys
 from gputok.runtime.language import F64, U8, device, outlined, round_to_float32
 from gputok.spec import UnigramModel
 from gputok.stages import utf8
@@ -40,9 +40,14 @@ class Unigram(NamedTuple):
     running_float32: int
 
     @device
-    def encode(self, stream: Stream, start: int, stop: int, work: Work, base: int) -> int:
-        count, _, is_safe = self.solve(stream.text, start, stop, work, base, 0.0)
+    def encode(self, stream: Stream, start: int, stop: int, scratch: Scratch, base: int) -> int:
+        count, _, is_safe = self.solve(stream.text, start, stop, scratch, base, 0.0)
         return count if is_safe else -count
+
+    @device
+    def stays_below_recentring(self, total: float, size: int) -> bool:
+        """Whether no word of `size` bytes could take the running sum to where it is re-centred."""
+        return abs(total) + size * self.scores[self.unknown_score + 1] < RECENTRE_AT
 
     @device
     def add(self, total: float, amount: float) -> float:
@@ -50,7 +55,7 @@ class Unigram(NamedTuple):
 
     @outlined
     def solve(
-        self, text: U8, start: int, stop: int, work: Work, base: int, total: float
+        self, text: U8, start: int, stop: int, scratch: Scratch, base: int, total: float
     ) -> tuple[int, float, bool]:
         """The count of tokens, the sum after them, and whether no other `total` could change them.
 
@@ -59,33 +64,33 @@ class Unigram(NamedTuple):
         """
         shift = base - start - 1
         for cell in range(base, base + stop - start):
-            work.links[cell] = MISSING
+            scratch.links[cell] = MISSING
         at, frontier, chars = start, start, 0
         while at < stop:
             if self.running_float32 and abs(total) > RECENTRE_AT:
                 for cell in range(shift + at + 1, shift + frontier + 1):
-                    work.scores[cell] = self.add(work.scores[cell], -total)
+                    scratch.scores[cell] = self.add(scratch.scores[cell], -total)
                 total = 0.0
             code, size = utf8.decode(text, at)
             char_end, end, known = at + size, at, False
             node = self.trie.root(0) if self.openers.get(code) else MISSING
             if node == MISSING and frontier <= at:
                 end, total = self.skip_unknowns(text, at, stop, total)
-                _offer(work, shift + end, at, self.unknowns.unk_id, total)
+                _offer(scratch, shift + end, at, self.unknowns.unk_id, total)
                 at = end
                 continue
             while end < stop and node != MISSING:
                 node, token = self.trie.step(node, text[end])
                 end += 1
                 if token != MISSING:
-                    _offer(work, shift + end, at, token, self.add(total, self.scores[token]))
+                    _offer(scratch, shift + end, at, token, self.add(total, self.scores[token]))
                     known, frontier = known or end == char_end, max(frontier, end)
             if not known:
                 candidate = self.add(total, self.scores[self.unknown_score])
-                _offer(work, shift + char_end, at, self.unknowns.unk_id, candidate)
-            at, total, chars = char_end, work.scores[shift + char_end], chars + 1
-        lead, first = _reverse_path(work, shift, start, stop)
-        count = self.emit_path(text, start, first, work, base)
+                _offer(scratch, shift + char_end, at, self.unknowns.unk_id, candidate)
+            at, total, chars = char_end, scratch.scores[shift + char_end], chars + 1
+        lead, first = _reverse_path(scratch, shift, start, stop)
+        count = self.emit_path(text, start, first, scratch, base)
         return count, total, not self.running_float32 or lead > chars + 1
 
     @device
@@ -101,42 +106,47 @@ class Unigram(NamedTuple):
         return at, total
 
     @device
-    def emit_path(self, text: U8, start: int, end: int, work: Work, base: int) -> int:
+    def emit_path(self, text: U8, start: int, end: int, scratch: Scratch, base: int) -> int:
         """Unknown tokens in a row are one, which may itself be in the vocabulary."""
         shift, out = base - start - 1, base
         while end != MISSING:
-            token, following = work.ranks[shift + end], work.links[shift + end]
+            token, following = scratch.ranks[shift + end], scratch.links[shift + end]
             if token != self.unknowns.unk_id:
-                start, out = end, work.push(out, token, end)
-            elif following == MISSING or work.ranks[shift + following] != token:
+                start, out = end, scratch.push(out, token, end)
+            elif following == MISSING or scratch.ranks[shift + following] != token:
                 token = self.trie.exact(text, start, end)
                 if token == MISSING or self.running_float32:
-                    out = self.unknowns.emit(text, start, end, work, out, False)
+                    out = self.unknowns.emit(text, start, end, scratch, out, False)
                 else:
-                    out = work.push(out, token, end)
+                    out = scratch.push(out, token, end)
                 start = end
             end = following
         return out - base
 
 
 @device
-def _offer(work: Work, cell: int, start: int, token: int, total: float) -> None:
+def _offer(scratch: Scratch, cell: int, start: int, token: int, total: float) -> None:
     lead = _FAR_AHEAD
-    if work.links[cell] != MISSING:
-        lead = int(min(abs(total - work.scores[cell]) * _LEAD_STEPS, _FAR_AHEAD))
-        if not total > work.scores[cell]:
-            work.ends[cell] = min(work.ends[cell], lead)
+    if scratch.links[cell] != MISSING:
+        lead = int(min(abs(total - scratch.scores[cell]) * _LEAD_STEPS, _FAR_AHEAD))
+        if not total > scratch.scores[cell]:
+            scratch.ends[cell] = min(scratch.ends[cell], lead)
             return
-    work.scores[cell], work.ranks[cell], work.links[cell], work.ends[cell] = (total, token, start, lead)
+    scratch.scores[cell], scratch.ranks[cell], scratch.links[cell], scratch.ends[cell] = (
+        total,
+        token,
+        start,
+        lead,
+    )
 
 
 @device
-def _reverse_path(work: Work, shift: int, start: int, stop: int) -> tuple[int, int]:
+def _reverse_path(scratch: Scratch, shift: int, start: int, stop: int) -> tuple[int, int]:
     """Makes the best path's links point forward. Returns its least lead and its first end."""
     lead, following = _FAR_AHEAD, MISSING
     while stop > start:
-        lead, previous = min(lead, work.ends[shift + stop]), work.links[shift + stop]
-        work.links[shift + stop] = following
+        lead, previous = min(lead, scratch.ends[shift + stop]), scratch.links[shift + stop]
+        scratch.links[shift + stop] = following
         following, stop = stop, previous
     return lead, following
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gputok.models.work import BuiltModel, Unknowns, Work, build_unknowns, encoded_keys
+from gputok.models.model import BuiltModel, Scratch, Unknowns, build_unknowns, encoded_keys
 from gputok.runtime.language import device
 from gputok.spec import WORD_MARK, WordLevelModel
 from gputok.stages import utf8
@@ -19,7 +19,7 @@ class WordLevel(NamedTuple):
     splits_at_word_marks: int  # Here, not in a matcher, as unknown words in a row are one token.
 
     @device
-    def encode(self, stream: Stream, start: int, stop: int, work: Work, base: int) -> int:
+    def encode(self, stream: Stream, start: int, stop: int, scratch: Scratch, base: int) -> int:
         text, out, unknown_from = stream.text, base, start
         while start < stop:
             end = start + 1 if self.splits_at_word_marks else stop
@@ -28,11 +28,11 @@ class WordLevel(NamedTuple):
             token = self.trie.exact(text, start, end)
             if token != MISSING:
                 if unknown_from < start:
-                    out = self.unknowns.emit(text, unknown_from, start, work, out, False)
-                out, unknown_from = work.push(out, token, end), end
+                    out = self.unknowns.emit(text, unknown_from, start, scratch, out, False)
+                out, unknown_from = scratch.push(out, token, end), end
             start = end
         if unknown_from < stop:
-            out = self.unknowns.emit(text, unknown_from, stop, work, out, False)
+            out = self.unknowns.emit(text, unknown_from, stop, scratch, out, False)
         return out - base
 
 

@@ -5,7 +5,7 @@ unaffable  ->  un ##aff ##able
 
 from typing import NamedTuple
 
-from gputok.models.work import NO_UNKNOWN_TOKEN, BuiltModel, Work, encoded_keys
+from gputok.models.model import NO_UNKNOWN_TOKEN, BuiltModel, Scratch, encoded_keys
 from gputok.runtime.language import device
 from gputok.spec import WordPieceModel
 from gputok.stages import utf8
@@ -20,7 +20,7 @@ class WordPiece(NamedTuple):
     max_chars: int
 
     @device
-    def encode(self, stream: Stream, start: int, stop: int, work: Work, base: int) -> int:
+    def encode(self, stream: Stream, start: int, stop: int, scratch: Scratch, base: int) -> int:
         at, chars = start, 0
         while stop - start > self.max_chars and at < stop and chars <= self.max_chars:
             at, chars = at + utf8.char_size(stream.text[at]), chars + 1
@@ -29,8 +29,8 @@ class WordPiece(NamedTuple):
             token, end = self.trie.longest_key(int(at > start), stream.text, at, stop)
             if token == MISSING:
                 break
-            at, out = end, work.push(out, token, end)
-        return (out if at == stop else work.push(base, self.unk_id, stop)) - base
+            at, out = end, scratch.push(out, token, end)
+        return (out if at == stop else scratch.push(base, self.unk_id, stop)) - base
 
 
 def build_wordpiece(model: WordPieceModel) -> BuiltModel:

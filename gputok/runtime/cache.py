@@ -10,14 +10,13 @@ import functools
 import hashlib
 import os
 import sys
-import tempfile
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 
+from gputok.files import atomic_writer
 from gputok.runtime import host
-
-_COMPILER_FILES = ("calls", "compiler", "host", "lanes", "language", "lowering", "signature")
+from gputok.version import VERSION
 
 
 def folder() -> Path:
@@ -47,17 +46,15 @@ def _trusted(status: os.stat_result) -> bool:
 
 def _store(path: Path, content: bytes) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as private:
-        draft = Path(private, path.name)
-        draft.write_bytes(content)
-        draft.chmod(0o644)
-        draft.replace(path)
+    with atomic_writer(path, mode=0o644, durable=False) as file:
+        file.write(content)
 
 
 @functools.cache
 def _toolchain() -> str:
-    sources = b"".join(Path(__file__).with_stem(name).read_bytes() for name in _COMPILER_FILES)
-    versions = metadata.version("numba"), metadata.version("llvmlite"), sys.version_info[:2]
+    """All that a build depends on, other than the kernel's own code."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    versions = VERSION, metadata.version("numba"), metadata.version("llvmlite"), sys.version_info[:2]
     return repr((hashlib.sha256(sources).hexdigest(), versions, sys.platform, host.processor()))
 
 

@@ -12,9 +12,8 @@ from numba.extending import intrinsic
 from gputok.errors import DeviceError
 from gputok.runtime import calls, host, lanes  # noqa: F401  Importing `lanes` registers it.
 from gputok.runtime import signature as layout
-from gputok.runtime.language import host_memory
 from gputok.runtime.lowering import WORD, Pointer
-from gputok.runtime.signature import ACCESSES, HEADER, LONGEST, METER, Signature
+from gputok.runtime.signature import HEADER, METER, Signature
 
 # The driver compiles PTX for the oldest supported GPU to code for any later one.
 PTX_TRIPLE, PTX_GPU, PTX_VERSION = "nvptx64-nvidia-cuda", "sm_75", "+ptx70"
@@ -31,9 +30,7 @@ test:
   %more = icmp slt i64 %k, %word{STOP}
   br i1 %more, label %run, label %chain
 run:
-  %scaled = mul i64 %k, %word{STRIDE}
-  %item = urem i64 %scaled, %word{MODULUS}
-  call i32 @body(ptr %unused, ptr %unused, ptr %block, i64 %item)
+  call i32 @body(ptr %unused, ptr %unused, ptr %block, i64 %k)
   %following = add i64 %k, 1
   br label %test
 chain:
@@ -155,13 +152,7 @@ def _body(function: Callable[..., None], signature: Signature, checked: bool) ->
     def body(block: Any, item: int) -> None:
         function(item, *unpack(block))
 
-    def metered_body(block: Any, item: int) -> None:
-        meter = host_memory(block[METER], 8)
-        meter[ACCESSES] = 0
-        function(item, *unpack(block))
-        meter[LONGEST] = max(meter[LONGEST], meter[ACCESSES])
-
-    entry = calls.lowered(metered_body if checked else body, (types.CPointer(types.int64), types.int64))
+    entry = calls.lowered(body, (types.CPointer(types.int64), types.int64))
     return re.sub(f'@"?{re.escape(entry.fndesc.mangled_name)}"?\\(', "@body(", calls.linked(entry))
 
 

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Callable
 from typing import Any
 
-from gputok.runtime import cache, cuda, host
+from gputok.runtime import cache, host
 from gputok.runtime.language import device
 from gputok.runtime.signature import Signature, digest, flatten
 
@@ -30,17 +30,12 @@ class Kernel:
 
     def __call__(self, *arguments: Any) -> None:
         """Runs item 0 on this thread."""
-        words = [0, 1, 1, 1, 0, 0, 0]
+        words = [0, 1, 0, 0, 0]
         self.on_host(flatten(arguments, words)).call(array("q", words).tobytes())
 
     def on_host(self, signature: Signature, checked: bool = False) -> host.HostFunction:
         return self._builds.get((signature, checked)) or self._build(
             (signature, checked), lambda: host.load(self._code("object_code", signature, checked), self.name)
-        )
-
-    def on_cuda(self, signature: Signature, index: int) -> cuda.CudaFunction:
-        return self._builds.get((signature, ("cuda", index))) or self._build(
-            (signature, ("cuda", index)), lambda: cuda.CudaFunction(self.ptx(signature), self.name, index)
         )
 
     def ptx(self, signature: Signature) -> bytes:

@@ -106,6 +106,10 @@ def shift_right(word: int, bits: int) -> int:
     """`word >> bits`, filling with zeros."""
 
 
+def wrapping_add(left: int, right: int) -> int:
+    """The low 64 bits of the sum."""
+
+
 def wrapping_mul(left: int, right: int) -> int:
     """The low 64 bits of the product."""
 

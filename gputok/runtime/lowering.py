@@ -15,7 +15,7 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
 from gputok.runtime import language
-from gputok.runtime.signature import ACCESSES, FAULTS, SINK
+from gputok.runtime.signature import FAULTS, SINK
 
 BYTE, INT, WORD = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
@@ -69,9 +69,8 @@ class Call:
             builder.icmp_signed("<", index, WORD(0)),
             builder.icmp_signed(">", index, builder.sub(count, WORD(span))),
         )
-        for slot, amount in ((ACCESSES, WORD(1)), (FAULTS, builder.zext(outside, WORD))):
-            counter = builder.gep(meter, [WORD(slot)])
-            builder.store(builder.add(builder.load(counter), amount), counter)
+        faults = builder.gep(meter, [WORD(FAULTS)])
+        builder.store(builder.add(builder.load(faults), builder.zext(outside, WORD)), faults)
         sink = builder.bitcast(builder.gep(meter, [WORD(SINK)]), kind.as_pointer())
         return builder.select(outside, sink, address)
 
@@ -196,6 +195,11 @@ def _without_lowest_bit(call: Call) -> Any:
 @lowers(language.shift_right)
 def _shift_right(call: Call) -> Any:
     return call.builder.lshr(*call.arguments)
+
+
+@lowers(language.wrapping_add)
+def _wrapping_add(call: Call) -> Any:
+    return call.builder.add(*call.arguments)
 
 
 @lowers(language.wrapping_mul)

@@ -1,26 +1,26 @@
 """How a launch's arguments become a block of 64-bit words, and what identifies a build.
 
-    block:  | first | stop | stride | modulus | next function | next block | meter | arguments... |
+    block:  | first | stop | next function | next block | meter | arguments... |
 
-The kernel runs for each item `k * stride % modulus` with `first <= k < stop`, then calls the next
-function of its program, if any. An int takes one word and a tensor one (its address), or two in a
+The kernel runs for each item from `first` up to `stop`, then calls the next function of its
+program, if any. An int takes one word and a tensor one (its address), or two in a
 checked build (its address and its length). NamedTuples are laid out field by field.
 """
 
 import hashlib
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeAlias
 
 import torch
 
 from gputok.runtime.language import DEVICE_FUNCTIONS
 
-FIRST, STOP, STRIDE, MODULUS, NEXT_FUNCTION, NEXT_BLOCK, METER, HEADER = range(8)
+FIRST, STOP, NEXT_FUNCTION, NEXT_BLOCK, METER, HEADER = range(6)
 
-# A checked build's meter: accesses by the current item, the most by any item, accesses out of
-# bounds, and the aligned space that those are sent to instead.
-ACCESSES, LONGEST, FAULTS, SINK, METER_WORDS = 0, 1, 2, 8, 16
+# A checked build's meter: the count of accesses out of bounds, and the aligned space that they
+# are sent to instead.
+FAULTS, SINK, METER_WORDS = 0, 8, 16
 
 # `int`, a tensor's dtype, or (a tuple's class, the signatures of its fields...).
 Signature: TypeAlias = Any
@@ -76,7 +76,7 @@ def digest(function: Callable[..., None], signature: Signature) -> str:
         elif isinstance(value, CodeType):
             hasher.update(value.co_code + repr(value.co_names).encode())
             visit(value.co_consts, scope)
-            visit(tuple(scope[name] for name in value.co_names if name in scope), scope)
+            visit(tuple(_reachable(scope, value.co_names)), scope)
         elif isinstance(value, FunctionType | type):
             hasher.update(f"{value.__module__}.{value.__qualname__}".encode())
             if value not in seen:
@@ -87,10 +87,20 @@ def digest(function: Callable[..., None], signature: Signature) -> str:
 
     def contents(value: Any) -> Any:
         if isinstance(value, FunctionType):
-            return value.__code__, hasattr(value, "is_outlined")
+            captured = tuple(cell.cell_contents for cell in value.__closure__ or ())
+            return value.__code__, value.__defaults__, captured, hasattr(value, "is_outlined")
         hasher.update(repr(getattr(value, "_fields", ())).encode())
         members = vars(value).values()
         return tuple(m for m in members if isinstance(m, FunctionType) and m in on_device)
 
     visit((function, signature), {})
     return hasher.hexdigest()
+
+
+def _reachable(scope: dict[str, Any], names: tuple[str, ...], depth: int = 2) -> Iterator[Any]:
+    """What code that uses these names can get from a scope, or through a module in it: `utf8.encode`."""
+    for value in (scope[name] for name in names if name in scope):
+        if not isinstance(value, ModuleType):
+            yield value
+        elif depth:
+            yield from _reachable(vars(value), names, depth - 1)

@@ -14,13 +14,18 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(max(os.cpu_count() or 1, 8), thread_name_prefix="gputok")
 
 
-def for_each(count: int, work: Callable[[int], None]) -> None:
+def count() -> int:
+    """How many threads a call may use."""
+    return torch.get_num_threads()
+
+
+def for_each(size: int, work: Callable[[int], None]) -> None:
     """Calls `work(0)`, `work(1)`, ... on at most `torch.get_num_threads()` threads.
 
     This thread is one of them. An exception, Ctrl-C included, stops the others after their
     current item, and is raised only once they have let go of the caller's memory.
     """
-    items, stopped = iter(range(count)), False
+    items, stopped = iter(range(size)), False
 
     def drain() -> None:
         nonlocal stopped
@@ -33,7 +38,7 @@ def for_each(count: int, work: Callable[[int], None]) -> None:
             stopped = True
             raise
 
-    helpers = min(count, torch.get_num_threads()) - 1
+    helpers = min(size, count()) - 1
     futures = [_pool(os.getpid()).submit(drain) for _ in range(helpers)]
     try:
         drain()

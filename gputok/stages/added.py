@@ -12,14 +12,12 @@ extent at once. The origin of its EVENT byte becomes the index of that note.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from gputok.runtime.kernel import Kernel
-from gputok.runtime.language import BLOCK, I32, I64, U8, block_between, device, lowest_bit
-from gputok.runtime.schedule import Program
+from gputok.runtime.language import I32, U8, device
 from gputok.spec import AddedToken
 from gputok.stages import utf8
 from gputok.stages.stream import ADDED, EVENT, NOTE_A, NOTE_B, SKIP, START, TRUSTED, Stream
@@ -35,7 +33,6 @@ MATCH_SPECIAL, SPLIT_SPECIAL, TRUST_SPECIAL = range(3)  # How a call treats spec
 FIRST_ORIGIN, LAST_ORIGIN, START_TRIM, END_TRIM, EXTENT_WORDS = range(5)
 _SPECIAL, _SINGLE_WORD, _LSTRIP, _RSTRIP = 1, 2, 4, 8
 _SPACE, _WORD = 1, 2
-_RANGES = 3
 _BYTE_CHAR_SPACE = 0x120
 
 
@@ -86,7 +83,7 @@ class AddedTokens(NamedTuple):
 
 @device
 def _is_hidden(stream: Stream, at: int, own: int) -> bool:
-    """What other tiles mark during a pass is still text to this one."""
+    """Whether a byte was taken out of the text before this pass, whose own mark is `own`, began."""
     return stream.marks[at] & (SKIP | own) == SKIP
 
 
@@ -94,9 +91,9 @@ class Finder(NamedTuple):
     """One pass."""
 
     tokens: AddedTokens
-    first_bytes: I32  # _RANGES pairs of low and high, which cover every token's first byte.
+    first_bytes: U8  # 1 for each byte that starts a token.
+    inner_pairs: U8  # A bit for each two bytes that stand side by side in a token.
     late: int
-    longest: int
     strips: int
 
     @device
@@ -104,23 +101,8 @@ class Finder(NamedTuple):
         return LATE if self.late else ADDED
 
     @device
-    def next_match(self, stream: Stream, at: int, stop: int) -> tuple[int, int, int]:
-        """The index, start and end of the first token that starts in [at, stop)."""
-        while at < stop:
-            block, candidates = at & -BLOCK, 0
-            for k in range(0, 2 * _RANGES, 2):
-                low, high = self.first_bytes[k], self.first_bytes[k + 1]
-                candidates |= block_between(stream.text, block, low, high)
-            at = block + lowest_bit(candidates & -1 << at - block)
-            if at < min(stop, block + BLOCK):
-                token, end = self.match_at(stream, at)
-                if token != MISSING:
-                    return token, at, end
-                at += 1
-        return MISSING, stop, stop
-
-    @device
     def match_at(self, stream: Stream, at: int) -> tuple[int, int]:
+        """The index and end of the longest token that starts at `at`, or MISSING."""
         found, end, node = MISSING, at, self.tokens.trie.root(self.late)
         while node != MISSING and not _is_hidden(stream, at, self.own_mark()):
             node, token = self.tokens.trie.step(node, stream.text[at])
@@ -130,18 +112,12 @@ class Finder(NamedTuple):
         return found, end
 
     @device
-    def next_restart(self, stream: Stream, at: int, stop: int) -> int:
-        """The first position in [at, stop) that nothing could match or strip across."""
-        probe, covered = max(at - self.longest, 0), 0
-        while 0 < at < stop:
-            while probe < at:
-                token, probe, end = self.next_match(stream, probe, at)
-                if token != MISSING:
-                    probe, covered = probe + 1, max(covered, end)
-            if covered <= at and not (self.strips and self.touches_space(stream, at)):
-                break
-            at += 1
-        return at
+    def restarts(self, stream: Stream, at: int) -> bool:
+        """Whether a search may begin here: no token can match, or strip spaces, across this place."""
+        pair = stream.text[at - 1] << 8 | stream.text[at]
+        if self.inner_pairs[pair >> 3] >> (pair & 7) & 1:
+            return False
+        return not (self.strips and self.touches_space(stream, at))
 
     @device
     def touches_space(self, stream: Stream, at: int) -> bool:
@@ -173,27 +149,26 @@ class Finder(NamedTuple):
         extents[row + START_TRIM], extents[row + END_TRIM] = self.tokens.trims(stream.text, start, end)
         stream.origin[event] = event
 
-    def extents_in(self, program: Program, stream: Stream) -> torch.Tensor:
-        count = EXTENT_WORDS * (stream.capacity if stream.aligned else 1)
-        return program.shared(f"extents {self.late}", count, torch.int32)
 
-    def add_to(self, program: Program, stream: Stream, mode: I64) -> None:
-        program.add(find_added, stream.tiles, self, stream, mode, self.extents_in(program, stream))
+@device
+def take_tokens(
+    finder: Finder, search: Any, stream: Stream, extents: I32, mode: int, at: int, stop: int
+) -> None:
+    """Takes every token out of the text from one restart, `at`, to another.
 
-
-@Kernel
-def find_added(item: int, finder: Finder, stream: Stream, mode: I64, extents: I32) -> None:
-    """A tile does everything from its first restart to the next tile's."""
-    start, stop = stream.bounds(item)
-    at = finder.next_restart(stream, start, stop)
-    if at >= stop:
-        return
-    stop = finder.next_restart(stream, stop, stream.length())
+    `search.next_candidate(stream, at, stop)` is a back end's way to the next byte that may start one.
+    """
     tokens, own = finder.tokens, finder.own_mark()
     literal_end = taken = at  # The last token's own end, and its end with stripped spaces.
-    while at < stop:
-        token, start, at = finder.next_match(stream, at, stop)
-        if token == MISSING or not finder.accepts(stream, token, start, at, mode[0]):
+    while True:
+        start = search.next_candidate(stream, at, stop)
+        if start >= stop:
+            break
+        token, at = finder.match_at(stream, start)
+        if token == MISSING:
+            at = start + 1
+            continue
+        if not finder.accepts(stream, token, start, at, mode):
             continue
         first, flags = start, tokens.flags[token]
         if flags & _LSTRIP:
@@ -238,13 +213,10 @@ def build_added(
         if not keys:
             return None
         strips = any(flags[index] & (_LSTRIP | _RSTRIP) for index in keys.values())
-        ranges = _covering_ranges(np.unique([key[0] for key in keys]))
-        return Finder(tokens, table(ranges), is_late, max(map(len, keys)), strips)
+        first_bytes, inner_pairs = np.zeros(1 << 8, bool), np.zeros(1 << 16, bool)
+        first_bytes[[key[0] for key in keys]] = True
+        inner_pairs[list({a << 8 | b for key in keys for a, b in pairwise(key)})] = True
+        bitmap = np.packbits(inner_pairs, bitorder="little")
+        return Finder(tokens, table(first_bytes, np.uint8), table(bitmap, np.uint8), is_late, strips)
 
     return tokens, finder(0), finder(1)
-
-
-def _covering_ranges(values: np.ndarray) -> list[tuple[int, int]]:
-    """_RANGES ranges that hold the sorted values, parted at the widest gaps."""
-    cuts = np.sort(np.argsort(-np.diff(values), kind="stable")[: _RANGES - 1] + 1)
-    return ([(group[0], group[-1]) for group in np.split(values, cuts)] * _RANGES)[:_RANGES]

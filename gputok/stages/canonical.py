@@ -13,7 +13,7 @@ import numpy as np
 
 from gputok.runtime.language import I32, U8, device
 from gputok.stages import utf8
-from gputok.stages.rewrite import ASCII_KEPT, INSERTED, Job, build_glides
+from gputok.stages.rewrite import ASCII_KEPT, INSERTED, Job, build_ascii_map, put_char
 from gputok.stages.stream import ALIGNMENT, SKIP, Stream
 from gputok.structures.char_table import CharTable, build_char_table
 from gputok.structures.key_index import MISSING, KeyIndex, build_key_index
@@ -44,7 +44,7 @@ def _next_original(source: Stream, at: int) -> int:
 
 
 class Reorder(NamedTuple):
-    glides: U8
+    ascii_map: U8
     properties: CharTable
 
     @device
@@ -55,9 +55,13 @@ class Reorder(NamedTuple):
     def rewrite(self, job: Job, at: int, stop: int, out: int) -> tuple[int, int]:
         source = job.source
         if self.restarts(source, at):
-            out = job.put_char(out, at, source.marks[at], at)
+            out = put_char(job, out, at, source.marks[at], at)
             at, out = job.copy_ascii(_after(source, at), stop, out)
-            return job.copy_calm(self.properties, at, stop, out) if source.text[at + 8] >= 0x80 else (at, out)
+            return (
+                job.copy_unchanged(self.properties, at, stop, out)
+                if source.text[at + 8] >= 0x80
+                else (at, out)
+            )
         origin, cursor, end, wanted = at, at, at, 0
         while wanted <= _CLASS:
             end, following = at, _CLASS + 1
@@ -68,7 +72,7 @@ class Reorder(NamedTuple):
                     if not inserted:
                         origin = _next_original(source, cursor)
                         cursor = _after(source, origin)
-                    out = job.put_char(out, end, source.marks[origin] & ALIGNMENT | inserted, origin)
+                    out = put_char(job, out, end, source.marks[origin] & ALIGNMENT | inserted, origin)
                 elif kind > wanted:
                     following = min(following, kind)
                 end = _after(source, end)
@@ -77,7 +81,7 @@ class Reorder(NamedTuple):
 
 
 class Compose(NamedTuple):
-    glides: U8
+    ascii_map: U8
     properties: CharTable
     pairs: KeyIndex  # Of `first << 21 | second`.
     composed: I32
@@ -90,7 +94,7 @@ class Compose(NamedTuple):
     def rewrite(self, job: Job, at: int, stop: int, out: int) -> tuple[int, int]:
         source = job.source
         if source.marks[_after(source, at)] & SKIP or self.restarts(source, _after(source, at)):
-            out = job.put_char(out, at, job.inherited(at), at)
+            out = put_char(job, out, at, job.source.inherited(at), at)
             return job.copy_ascii(_after(source, at), stop, out)
         code, originals, _, _ = self.absorb(job, at, -1, at, at)
         origin, cursor = at, at
@@ -98,7 +102,7 @@ class Compose(NamedTuple):
             cursor = _next_original(source, cursor)
             origin, cursor = cursor if k == 0 else origin, _after(source, cursor)
         word, size = utf8.encode(code)
-        out = job.put(out, word, size, job.inherited(origin), origin)
+        out = job.put(out, word, size, job.source.inherited(origin), origin)
         last = utf8.char_start(source.text, cursor - 1) if originals else at
         _, _, end, out = self.absorb(job, at, out, last, cursor)
         return end, out
@@ -128,7 +132,7 @@ class Compose(NamedTuple):
                     origin = _next_original(source, cursor)
                     cursor = _after(source, origin)
                 if out >= 0:
-                    out = job.put_char(out, at, job.inherited(origin), origin)
+                    out = put_char(job, out, at, job.source.inherited(origin), origin)
             at += size
         return code, originals, at, out
 
@@ -142,11 +146,11 @@ def _property_table() -> CharTable:
 
 
 def build_reorder() -> Reorder:
-    return Reorder(build_glides(ASCII_KEPT), _property_table())
+    return Reorder(build_ascii_map(ASCII_KEPT), _property_table())
 
 
 def build_compose() -> Compose:
     pairs = tables.compositions()
     keys = [ord(pair[0]) << 21 | ord(pair[1]) for pair in pairs]
     composed = table([ord(char) for char in pairs.values()])
-    return Compose(build_glides(ASCII_KEPT), _property_table(), build_key_index(keys), composed)
+    return Compose(build_ascii_map(ASCII_KEPT), _property_table(), build_key_index(keys), composed)

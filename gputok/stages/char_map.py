@@ -8,7 +8,7 @@ import numpy as np
 from gputok.runtime.language import I32, I64, U8, device, load_word, low_bits
 from gputok.spec import Prepend
 from gputok.stages import utf8
-from gputok.stages.rewrite import Job, build_glides, build_shortcuts, leads_without
+from gputok.stages.rewrite import Job, build_ascii_map, build_shortcuts, leads_without, put_text
 from gputok.stages.stream import ORIGIN, SKIP, START, Stream
 from gputok.structures.char_table import CharTable, build_char_table
 from gputok.structures.tensors import byte_table, ends_of, table
@@ -22,7 +22,7 @@ class CharMap(NamedTuple):
     offsets: I32  # Entry k is texts[offsets[k] : offsets[k + 1]].
     texts: U8
     shortcuts: I64
-    glides: U8
+    ascii_map: U8
     unless_present: int
     first_only: int
 
@@ -36,16 +36,16 @@ class CharMap(NamedTuple):
         prefixed = self.offsets[1] > 0 and source.opens_piece(at)
         while at < stop and not source.marks[at] & SKIP:
             code, size = utf8.decode(source.text, at)
-            entry, mark = self.entries.get(code), job.inherited(at)
+            entry, mark = self.entries.get(code), job.source.inherited(at)
             if (prefixed or mark & START) and self.wants_prefix(source, at, entry):
-                out = job.put_text(out, self.texts, 0, self.offsets[1], mark, at)
+                out = put_text(job, out, self.texts, 0, self.offsets[1], mark, at)
                 mark &= ~START
             if entry == _UNCHANGED:
                 out = job.put(out, load_word(source.text, at), size, mark, at)
             else:
                 start, end = self.offsets[entry], self.offsets[entry + 1]
-                out = job.put_text(out, self.texts, start, end, mark, at)
-            at, out = job.hurry(self.shortcuts, at + size, stop, out)
+                out = put_text(job, out, self.texts, start, end, mark, at)
+            at, out = job.take_shortcuts(self.shortcuts, at + size, stop, out)
             prefixed = False
         return at, out
 
@@ -71,7 +71,7 @@ def build_char_map(mapping: Mapping[int, str], prefix: Prepend | None) -> CharMa
         offsets=table(ends_of([len(text) for text in texts])),
         texts=byte_table(b"".join(texts)),
         shortcuts=build_shortcuts(of_ascii, leads_without(entries)),
-        glides=build_glides(of_ascii),
+        ascii_map=build_ascii_map(of_ascii),
         unless_present=prefix.unless_present,
         first_only=prefix.first_only,
     )

@@ -7,7 +7,7 @@ from gputok.spec import LongestCharsmap, Pattern
 from gputok.stages import utf8
 from gputok.stages.darts import Darts, Survey, key_openers
 from gputok.stages.match import IN_MATCH, MATCH_BEGINS
-from gputok.stages.rewrite import INSERTED, Job, build_glides, build_shortcuts
+from gputok.stages.rewrite import INSERTED, Job, build_ascii_map, build_shortcuts, put_char, put_text
 from gputok.stages.stream import NOTE_B, ORIGIN, SKIP, TRUSTED, Stream
 from gputok.structures.char_table import CharTable, build_char_table
 from gputok.structures.key_index import MISSING
@@ -50,7 +50,7 @@ class ByGrapheme(NamedTuple):
 
     darts: Darts
     shortcuts: I64
-    glides: U8
+    ascii_map: U8
 
     @device
     def restarts(self, source: Stream, at: int) -> bool:
@@ -87,7 +87,7 @@ class ByGrapheme(NamedTuple):
             if out > first_out:
                 for _ in range(spare):
                     cursor += utf8.char_size(source.text[cursor])
-                at, out = job.hurry(self.shortcuts, at, stop, out)
+                at, out = job.take_shortcuts(self.shortcuts, at, stop, out)
                 cursor = cursor if source.aligned else at
         return at, out
 
@@ -119,7 +119,7 @@ class ByLongestKey(NamedTuple):
     protected: Trie
     openers: CharTable  # 1 for each character that may start a key or a protected piece.
     shortcuts: I64
-    glides: U8
+    ascii_map: U8
     longest_protected: int
     space_before: int
     space_after: int
@@ -156,27 +156,27 @@ class ByLongestKey(NamedTuple):
     def rewrite(self, job: Job, at: int, stop: int, out: int) -> tuple[int, int]:
         source, texts = job.source, self.darts.replacements
         if self.space_before and source.opens_piece(at):
-            out = job.put(out, _SPACE, 1, job.inherited(at), at)
+            out = job.put(out, _SPACE, 1, job.source.inherited(at), at)
         blank = self.trims != 0
         while at < stop and not source.marks[at] & SKIP:
             found, end = self.next_key(source, at)
             if found == MISSING:
                 blank &= end == at + 1 and source.text[at] == _SPACE
-                mark = job.inherited(at)
+                mark = job.source.inherited(at)
                 while at < end:
-                    out = job.put_char(out, at, mark, at)
+                    out = put_char(job, out, at, mark, at)
                     at, mark = at + utf8.char_size(source.text[at]), mark & ~ORIGIN | INSERTED
             else:
                 text_end = self.darts.ends[found]
                 blank &= text_end == found + 1 and texts[found] == _SPACE
-                out = job.put_text(out, texts, found, text_end, job.inherited(at), at)
+                out = put_text(job, out, texts, found, text_end, job.source.inherited(at), at)
             at = end
             if not blank and source.text[at] < 0x80:
-                at, out = job.hurry(self.shortcuts, at, stop, out)
+                at, out = job.take_shortcuts(self.shortcuts, at, stop, out)
                 if at > end and source.text[at] >= 0x80:  # A key may start one byte back.
                     at, out = at - 1, out - 1
             if not blank and source.text[at] >= 0x80:
-                at, out = job.copy_calm(self.openers, at, stop, out)
+                at, out = job.copy_unchanged(self.openers, at, stop, out)
         if self.space_after and not blank:
             out = job.put(out, _SPACE, 1, DUMMY, utf8.char_start(source.text, at - 1))
         return at, out
@@ -184,7 +184,7 @@ class ByLongestKey(NamedTuple):
 
 def build_by_grapheme(survey: Survey) -> ByGrapheme:
     plain = {byte: chr(byte) for byte in survey.plain}
-    return ByGrapheme(survey.darts, build_shortcuts(plain), build_glides(plain))
+    return ByGrapheme(survey.darts, build_shortcuts(plain), build_ascii_map(plain))
 
 
 def build_by_longest_key(survey: Survey, step: LongestCharsmap) -> ByLongestKey:
@@ -197,7 +197,7 @@ def build_by_longest_key(survey: Survey, step: LongestCharsmap) -> ByLongestKey:
         protected=build_trie(dict.fromkeys(protected, 0)),
         openers=build_char_table(openers),
         shortcuts=build_shortcuts(plain),
-        glides=build_glides(plain),
+        ascii_map=build_ascii_map(plain),
         longest_protected=max(map(len, protected), default=0),
         space_before=step.dummy_space == "before",
         space_after=step.dummy_space == "after",

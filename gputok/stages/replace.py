@@ -5,13 +5,13 @@ from typing import NamedTuple
 from gputok.runtime.language import U8, device
 from gputok.stages import utf8
 from gputok.stages.match import IN_MATCH, MATCH_BEGINS
-from gputok.stages.rewrite import ASCII_KEPT, Job, build_glides
+from gputok.stages.rewrite import ASCII_KEPT, Job, build_ascii_map, put_char, put_text
 from gputok.stages.stream import SKIP, Stream
 from gputok.structures.tensors import byte_table
 
 
 class Replacer(NamedTuple):
-    glides: U8
+    ascii_map: U8
     content: U8
     size: int
 
@@ -25,11 +25,11 @@ class Replacer(NamedTuple):
         source = job.source
         end = at + utf8.char_size(source.text[at])
         if not source.marks[at] & IN_MATCH:
-            return job.copy_ascii(end, stop, job.put_char(out, at, job.inherited(at), at))
+            return job.copy_ascii(end, stop, put_char(job, out, at, job.source.inherited(at), at))
         if source.marks[end] & (SKIP | IN_MATCH | MATCH_BEGINS) != IN_MATCH:
-            out = job.put_text(out, self.content, 0, self.size, job.inherited(at), at)
+            out = put_text(job, out, self.content, 0, self.size, job.source.inherited(at), at)
         return end, out
 
 
 def build_replacer(content: str) -> Replacer:
-    return Replacer(build_glides(ASCII_KEPT), byte_table(content.encode()), len(content.encode()))
+    return Replacer(build_ascii_map(ASCII_KEPT), byte_table(content.encode()), len(content.encode()))

@@ -1,24 +1,23 @@
-"""The frame of every stage that changes the text: count, prefix sum, write.
+"""What every stage that changes the text has in common.
 
-A rule is a NamedTuple of tables with a `glides` table, from `build_glides`, and two methods:
+Such a stage is a rule: a NamedTuple of tables with an `ascii_map`, from `build_ascii_map`, and two
+methods.
 
     restarts(source, at)        can work begin at this character, in the middle of a piece?
     rewrite(job, at, stop, out) writes what some text from `at` becomes; returns the new at, out
 
-A tile does everything from its first restart to the next tile's.
+A back end may divide the text at any restarts, and give each part to another thread.
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from gputok.runtime.kernel import Kernel
-from gputok.runtime.language import I64, U8, device, load_word, store_word
-from gputok.runtime.schedule import Program
+from gputok.runtime.language import I64, U8, device
 from gputok.stages import utf8
-from gputok.stages.stream import ALIGNMENT, NOTE_A, OVERFLOW, SKIP, START, STATUS, Stream
+from gputok.stages.stream import NOTE_A, SKIP, START, Stream
 from gputok.structures.char_table import CharTable
 from gputok.structures.tensors import table
 
@@ -27,92 +26,55 @@ SLOW = 0  # In a shortcut table: this byte needs the rule's full attention.
 ASCII_KEPT = {byte: chr(byte) for byte in range(128)}
 
 
-class Job(NamedTuple):
-    source: Stream
-    target: Stream
-    limit: int  # Output from here on is counted, but not written.
+class Job(Protocol):
+    """What a rule writes with. Each back end has its own.
 
-    @device
+    The last three methods are fast paths. Each goes as far as it likes, perhaps nowhere, and
+    returns the new `at` and `out`.
+    """
+
+    @property
+    def source(self) -> Stream: ...
+
+    @property
+    def target(self) -> Stream: ...
+
+    @property
+    def limit(self) -> int:
+        """Output from here on is counted, but not written."""
+
     def put(self, out: int, word: int, size: int, mark: int, origin: int) -> int:
-        """Writes up to eight bytes, aligned with the source byte at `origin`."""
-        target = self.target
-        if out + 8 <= self.limit:
-            store_word(target.text, out, word)
-            store_word(target.marks, out, mark)
-        else:
-            for k in range(min(size, self.limit - out)):
-                target.text[out + k], target.marks[out + k] = word >> 8 * k, mark >> 8 * k
-        if target.aligned:
-            for at in range(out, min(out + size, self.limit)):
-                target.origin[at] = self.source.origin[origin]
-        return out + size
+        """Writes up to four bytes, aligned with the source's byte at `origin`. Returns their end."""
 
-    @device
-    def put_char(self, out: int, at: int, mark: int, origin: int) -> int:
-        """Copies a character of the source."""
-        word, size = utf8.char_word(self.source.text, at)
-        return self.put(out, word, size, mark, origin)
-
-    @device
-    def put_text(self, out: int, text: U8, start: int, stop: int, mark: int, origin: int) -> int:
-        """Writes characters that all stand for one of the source."""
-        while start < stop:
-            word, size = utf8.char_word(text, start)
-            out = self.put(out, word, size, mark, origin)
-            start, mark = start + size, mark & ~START | INSERTED
-        return out
-
-    @device
-    def inherited(self, at: int) -> int:
-        return self.source.marks[at] & (ALIGNMENT | START)
-
-    @device
-    def hurry(self, shortcuts: I64, at: int, stop: int, out: int) -> tuple[int, int]:
+    def take_shortcuts(self, shortcuts: I64, at: int, stop: int, out: int) -> tuple[int, int]:
         """Rewrites unmarked bytes for as long as each has a shortcut: `bytes << 8 | size`."""
-        source, target = self.source, self.target
-        stop = at if target.aligned else min(stop, at + (self.limit - out - 8 >> 2))
-        while at < stop:
-            shortcut = shortcuts[source.text[at]]
-            if shortcut == SLOW or source.marks[at]:
-                break
-            store_word(target.text, out, shortcut >> 8)
-            store_word(target.marks, out, 0)
-            at, out = at + 1, out + (shortcut & 0xFF)
-        while utf8.is_continuation(source.text[at]):  # It ran out of room within a character.
-            at, out = at - 1, out - 1
-        return at, out
 
-    @device
-    def copy_calm(self, busy: CharTable, at: int, stop: int, out: int) -> tuple[int, int]:
+    def copy_unchanged(self, busy: CharTable, at: int, stop: int, out: int) -> tuple[int, int]:
         """Copies unmarked characters for as long as their value in `busy` is 0."""
-        source, target = self.source, self.target
-        stop = at if target.aligned else min(stop, at + self.limit - out - 8)
-        while at < stop:
-            code, size = utf8.decode(source.text, at)
-            if source.marks[at] or busy.get(code):
-                break
-            store_word(target.text, out, load_word(source.text, at))
-            store_word(target.marks, out, 0)
-            at, out = at + size, out + size
-        return at, out
 
-    @device
     def copy_ascii(self, at: int, stop: int, out: int) -> tuple[int, int]:
-        """Copies unmarked ASCII, a word at a time, but not the last character of such a run."""
-        source, target = self.source, self.target
-        stop = at if target.aligned else min(stop, at + self.limit - out)
-        while at + 8 <= stop:
-            ahead = load_word(source.text, at + 1) | source.text[at]
-            if ahead & ~0x7F7F7F7F7F7F7F7F or load_word(source.marks, at):
-                break
-            store_word(target.text, out, load_word(source.text, at))
-            store_word(target.marks, out, 0)
-            at, out = at + 8, out + 8
-        return at, out
+        """Copies unmarked ASCII, but not the last character of such a run."""
+
+
+@device
+def put_char(job: Job, out: int, at: int, mark: int, origin: int) -> int:
+    """Copies a character of the source."""
+    word, size = utf8.char_word(job.source.text, at)
+    return job.put(out, word, size, mark, origin)
+
+
+@device
+def put_text(job: Job, out: int, text: U8, start: int, stop: int, mark: int, origin: int) -> int:
+    """Writes characters that all stand for one of the source."""
+    while start < stop:
+        word, size = utf8.char_word(text, start)
+        out = job.put(out, word, size, mark, origin)
+        start, mark = start + size, mark & ~START | INSERTED
+    return out
 
 
 def build_shortcuts(replacements: dict[int, str], kept_leads: Iterable[int] = ()) -> torch.Tensor:
-    """The table for `Job.hurry`: from ASCII, and the first bytes of characters that never change."""
+    """The table for `Job.take_shortcuts`: from ASCII, and the first bytes of characters that never change."""
     shortcuts = [SLOW] * 256
     for byte in (*range(0x80, 0xC0), *kept_leads):
         shortcuts[byte] = byte << 8 | 1
@@ -122,7 +84,7 @@ def build_shortcuts(replacements: dict[int, str], kept_leads: Iterable[int] = ()
     return table(shortcuts, np.int64)
 
 
-def build_glides(replacements: Mapping[int, str]) -> torch.Tensor:
+def build_ascii_map(replacements: Mapping[int, str]) -> torch.Tensor:
     """What each ASCII byte becomes among others like it, if that is one ASCII byte; otherwise 0."""
     texts = (replacements.get(byte, "") for byte in range(128))
     return table([ord(text) if len(text) == 1 and text.isascii() else 0 for text in texts], np.uint8)
@@ -158,33 +120,3 @@ def run_rule(rule: Any, job: Job, at: int, end: int, out: int) -> tuple[int, int
         else:
             at, out = rule.rewrite(job, at, end, out)
     return at, out
-
-
-@device
-def finish(target: Stream, size: int) -> None:
-    target.size[0] = size
-    if size > target.capacity:
-        target.state[STATUS] = OVERFLOW
-
-
-@Kernel
-def rewrite(
-    item: int, rule: Any, source: Stream, target: Stream, sums: I64, counts: I64, counting: int
-) -> None:
-    length = source.length()
-    start, stop = source.bounds(item)
-    at = next_restart(rule, source, start, stop)
-    end = next_restart(rule, source, stop, length) if at < stop else at
-    out, limit = (0, 0) if counting else (sums[item] - counts[item], min(target.capacity, sums[item]))
-    out = run_rule(rule, Job(source, target, limit), at, end, out)[1]
-    if counting:
-        counts[item] = out
-    elif start < stop == length:
-        finish(target, out)
-
-
-def add_rewrite(program: Program, rule: Any, source: Stream, target: Stream) -> None:
-    sums, counts = (program.shared(name, source.tiles, torch.int64) for name in ("sums", "counts"))
-    program.add(rewrite, source.tiles, rule, source, target, sums, counts, True)
-    program.add_prefix_sum(counts, sums)
-    program.add(rewrite, source.tiles, rule, source, target, sums, counts, False)

@@ -7,19 +7,36 @@ Spaces that the charsmap put inside one replacement are INSERTED, and share the 
 
 from typing import NamedTuple
 
-from gputok.runtime.language import BLOCK, I64, U8, block_between, block_has, device, lowest_bit
+from gputok.runtime.language import (
+    I64,
+    U8,
+    device,
+    load_word,
+    lowest_bit,
+    shift_right,
+    wrapping_add,
+    wrapping_mul,
+)
 from gputok.spec import CollapseSpaces
 from gputok.stages import utf8
 from gputok.stages.charsmap import DUMMY
-from gputok.stages.rewrite import ASCII_KEPT, INSERTED, Job, build_glides, build_shortcuts
+from gputok.stages.rewrite import (
+    ASCII_KEPT,
+    INSERTED,
+    Job,
+    build_ascii_map,
+    build_shortcuts,
+    put_char,
+)
 from gputok.stages.stream import SKIP, Stream
 
 _SPACE = 0x20
+_EACH_BYTE, _LOW_SEVENS = 0x0101010101010101, 0x7F7F7F7F7F7F7F7F
 
 
 class Collapser(NamedTuple):
     shortcuts: I64
-    glides: U8
+    ascii_map: U8
     space: int  # What a space becomes, as a word. The same character in the text is trimmed too.
     size: int
     space_before: int
@@ -39,8 +56,8 @@ class Collapser(NamedTuple):
         while self.is_blank(source, end):
             end += utf8.char_size(source.text[end])
         if end == at:
-            out = job.put_char(out, at, job.inherited(at), at)
-            return self.hurry(job, at + utf8.char_size(source.text[at]), stop, out)
+            out = put_char(job, out, at, job.source.inherited(at), at)
+            return self.take_shortcuts(job, at + utf8.char_size(source.text[at]), stop, out)
         if source.marks[end] & SKIP:
             if source.marks[end - 1] & DUMMY:
                 out = job.put(out, self.space, self.size, 0, end - 1)
@@ -50,38 +67,40 @@ class Collapser(NamedTuple):
             is_space = source.text[at] == _SPACE
             dropping = is_space and (dropping if source.marks[at] & INSERTED else after_space)
             if not dropping:
-                out = job.put(out, self.space, self.size, job.inherited(at), at)
+                out = job.put(out, self.space, self.size, job.source.inherited(at), at)
             at, after_space = at + utf8.char_size(source.text[at]), is_space
         return at, out
 
     @device
-    def hurry(self, job: Job, at: int, stop: int, out: int) -> tuple[int, int]:
-        """Takes lone spaces in its stride, as far as the next mark, double space or possible ▁."""
+    def take_shortcuts(self, job: Job, at: int, stop: int, out: int) -> tuple[int, int]:
+        """Takes lone spaces too, as far as the next mark, double space or possible ▁."""
         source, end = job.source, at
         while end < stop and not source.aligned:
-            block = end & -BLOCK
-            spaces = block_between(source.text, block, _SPACE, _SPACE)
-            word_marks = (
-                block_between(source.text, block, 0xE2, 0xE2)
-                & block_between(source.text, block, 0x96, 0x96) >> 1
-            )
-            busy = block_has(source.marks, block, 0xFF) | spaces & spaces << 1 | word_marks
-            if source.text[block + BLOCK - 1] == _SPACE or source.text[block + BLOCK - 1] == 0xE2:
-                busy |= -1 << BLOCK - 1  # What follows is in the next block.
-            end = block + lowest_bit(busy & -1 << end - block)
-            if end < block + BLOCK:
+            word = load_word(source.text, end)
+            spaces, leads = _bytes_equal(word, _SPACE), _bytes_equal(word, 0xE2)
+            busy = spaces & spaces << 8 | leads & shift_right(_bytes_equal(word, 0x96), 8)
+            size = min(lowest_bit(busy | load_word(source.marks, end)) >> 3, 7)
+            end += size
+            if size < 7 or busy >> 56:  # The eighth byte is only looked at for the seventh's sake.
                 break
         end = min(end, stop)
         if end > at and source.text[end - 1] == _SPACE:
             end -= 1
-        return job.hurry(self.shortcuts, at, end, out)
+        return job.take_shortcuts(self.shortcuts, at, end, out)
+
+
+@device
+def _bytes_equal(word: int, byte: int) -> int:
+    """The top bit of each byte of a word that equals `byte`."""
+    differences = word ^ wrapping_mul(byte, _EACH_BYTE)
+    return ~(wrapping_add(differences & _LOW_SEVENS, _LOW_SEVENS) | differences | _LOW_SEVENS)
 
 
 def build_collapser(step: CollapseSpaces) -> Collapser:
     space = step.space.encode()
     return Collapser(
         shortcuts=build_shortcuts(ASCII_KEPT | {_SPACE: step.space}, range(0xC2, 0xF5)),
-        glides=build_glides(ASCII_KEPT | {_SPACE: ""}),
+        ascii_map=build_ascii_map(ASCII_KEPT | {_SPACE: ""}),
         space=int.from_bytes(space, "little"),
         size=len(space),
         space_before=step.dummy_space == "before",

@@ -14,7 +14,7 @@ _SIZE = 1 << _BITS
 
 class CharTable(NamedTuple):
     blocks: I32  # Where each run of 128 code points starts in `values`.
-    values: I32
+    values: I32  # The first 128 are those of ASCII.
 
     @device
     def get(self, code: int) -> int:

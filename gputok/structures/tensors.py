@@ -2,11 +2,14 @@
 
 import contextlib
 import mmap
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
+CPU = torch.device("cpu")
+Allocator = Callable[[int, torch.dtype], torch.Tensor]  # Makes a flat buffer of so many elements.
 _HUGE_PAGE = 1 << 21
 
 

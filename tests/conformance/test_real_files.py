@@ -89,7 +89,7 @@ def test_tokenizer_json(data, name, backends):
     added = [token.content for token in reference.get_added_tokens_decoder().values()]
     assert loaded.get_vocab() == reference.get_vocab()
     for backend in backends:
-        tok = on(backend, loaded, tile=128)
+        tok = on(backend, loaded)
         assert_rows(texts, tok.encode_batch(texts).tolist(), expected)
         assert_like_tokenizers(tok, reference, short_texts(data, added))
 
@@ -104,7 +104,7 @@ def test_sentencepiece_model(data, name, backends):
     texts = documents(data) + hard_texts() + short_texts(data, map(reference.id_to_piece, range(0, 800, 41)))
     expected = reference.encode(texts)
     for backend in backends:
-        assert_rows(texts, on(backend, loaded, tile=128).encode_batch(texts).tolist(), expected)
+        assert_rows(texts, on(backend, loaded).encode_batch(texts).tolist(), expected)
     assert_like_sentencepiece(loaded, reference, short_texts(data))
 
 
@@ -120,7 +120,7 @@ def test_rank_file(data, name, backends):
     texts = documents(data) + hard_texts() + short_texts(data, settings["special_tokens"])
     expected = list(map(reference.encode_ordinary, texts))
     for backend in backends:
-        rows = on(backend, loaded, tile=128).encode_batch(texts)
+        rows = on(backend, loaded).encode_batch(texts)
         assert_rows(texts, rows.tolist(), expected)
     assert loaded.batch_decode(rows) == texts
 

@@ -9,6 +9,7 @@ import tokenizers
 from tokenizers import Regex, models, normalizers, pre_tokenizers
 
 from gputok import GputokError, Tokenizer, UnsupportedError
+from gputok.backends.cpu.match_pairs import build_pair_matcher
 from gputok.patterns.automaton import compile_pattern
 from gputok.spec import Pattern
 from gputok.stages.match import build_matcher
@@ -167,7 +168,7 @@ def test_stretches_that_guess_their_state_wrongly(pattern):
 def test_a_pattern_with_too_many_classes_for_pairs():
     letters = [chr(code) for code in range(0x4E00, 0x4E50)]
     pattern = "|".join(map("".join, itertools.pairwise(letters)))
-    assert build_matcher(Pattern(pattern), "isolated").paired is None
+    assert build_pair_matcher(build_matcher(Pattern(pattern), "isolated")) is None
     reference, tok = twin_of(splitter(pattern))
     assert_like_tokenizers(
         tok, reference, ["".join(letters), "".join(random.Random(0).choices(letters, k=9999))]

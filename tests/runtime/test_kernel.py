@@ -12,15 +12,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from gputok import GputokError, Text
-from gputok.engine import collector
-from gputok.runtime import cache, signature
+from gputok import Text
+from gputok.backends.cpu import collector
+from gputok.runtime import cache, calls, compiler, signature
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import device, load_word
-from gputok.runtime.schedule import CheckedSchedule, Schedule
+from gputok.stages import utf8
 from tests import trained
 from tests.helpers import on
 from tests.texts import EFFORT, sentences
+from tools.checked import CheckedLauncher
 
 AMOUNT = 1
 
@@ -49,13 +50,40 @@ def folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("index", [-1, 2, 1 << 50])
 def test_the_checked_build_catches_stray_accesses(index):
     with pytest.raises(IndexError, match="out of bounds"):
-        CheckedSchedule().launch(Kernel(add), 1, torch.tensor([0, 40]), index)
+        CheckedLauncher().launch(Kernel(add), 1, torch.tensor([0, 40]), index)
 
 
 def test_the_cache_key_follows_callees_and_constants(monkeypatch):
     before = signature.digest(add, ())
     monkeypatch.setitem(globals(), "AMOUNT", 2)
     assert signature.digest(add, ()) != before
+
+
+def size_of(item, values):
+    values[0] = utf8.char_size(values[0])
+
+
+def test_editing_a_callee_in_another_module_compiles_again(folder, monkeypatch):
+    def run():
+        Kernel(size_of)(values := torch.tensor([0xE4]))
+        return int(values[0])
+
+    def char_size(lead):
+        return 7
+
+    assert run() == 3
+    char_size.__qualname__, char_size.__module__ = "char_size", utf8.__name__
+    monkeypatch.setattr(utf8, "char_size", device(char_size))
+    monkeypatch.setattr(compiler, "_body", compiler._body.__wrapped__)  # As in a new process.
+    monkeypatch.setattr(calls, "lowered", calls.lowered.__wrapped__)
+    assert run() == 7
+
+
+def test_another_version_of_gputok_compiles_again(folder, monkeypatch):
+    assert cache.fetch("a", "a", lambda: b"old") == b"old"
+    monkeypatch.setattr(cache, "VERSION", "99")
+    monkeypatch.setattr(cache, "_toolchain", cache._toolchain.__wrapped__)
+    assert cache.fetch("a", "a", lambda: b"new") == b"new"
 
 
 def test_the_cache_is_private_and_announced(folder, capsys):
@@ -144,13 +172,6 @@ def test_dataloader_workers(method):
         assert [finish(batch)["input_ids"].tolist() for batch in batches] == expected
 
 
-def test_a_cuda_tokenizer_in_a_forked_process_names_the_fix():
-    tok = trained.load("gpt2")
-    tok._encoder.engine.schedule, tok._encoder.engine.process = (Schedule(torch.device("cuda", 0)), -1)
-    with pytest.raises(GputokError, match=r'tok.to\("cpu"\).*spawn'):
-        tok("a")
-
-
 def test_ctrl_c_stops_a_long_call_and_leaves_the_tokenizer_usable():
     tok, text = trained.load("t5"), " ".join(sentences(3000))
     expected = tok.encode(text)
@@ -169,8 +190,8 @@ def resident_bytes():
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_memory_is_flat_over_many_calls():
     tok, sizes = trained.load("gpt2"), []
-    for calls in (range(5000), range(100_000)):
-        for number in calls:
+    for numbers in (range(5000), range(100_000)):
+        for number in numbers:
             tok([f"text {number}", "é"], max_length=2 + number % 100)
         sizes.append(resident_bytes())
     assert sizes[1] - sizes[0] < 8 << 20

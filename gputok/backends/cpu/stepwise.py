@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from gputok.backends.cpu.trace import run_stages, runs_of
+from gputok.backends.cpu.trace import normalize_all, run_stages, runs_of
 from gputok.compile.pipeline import matched_texts
 from gputok.compile.plan import Stage, plan_stages
 from gputok.spec import Spec
@@ -14,7 +14,7 @@ from gputok.stages.stream import ADDED, SKIP
 
 def pieces_after_each_step(spec: Spec, text: str) -> Iterator[tuple[str, list[str]]]:
     """Each step's name, and the pieces and added tokens that there are after it."""
-    _, early, late = build_added(*matched_texts(spec))
+    _, early, late = build_added(*matched_texts(spec, normalize_all))
     mode = torch.tensor([MATCH_SPECIAL if spec.matches_special_tokens else SPLIT_SPECIAL], device="cpu")
     stages: list[Stage] = []
     for step in filter(None, (early, *spec.normalizers, late, *spec.pre_tokenizers)):

@@ -7,11 +7,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from gputok.backends.capacity import capacity_for, grown
+from gputok.backends.cpu.load import stream_of
+from gputok.backends.cpu.program import Launcher, Program
+from gputok.backends.cpu.stages import add_stages
 from gputok.compile.plan import Stage, plan_stages
-from gputok.engine.chain import add_stages, capacity_for, grown
-from gputok.runtime.schedule import Program, Schedule
 from gputok.spec import Step
-from gputok.stages.stream import ROW_BYTE, SKIP, START, STATUS, Stream, stream_of
+from gputok.stages.stream import ROW_BYTE, SKIP, START, STATUS, Stream
 
 
 class Piece(NamedTuple):
@@ -50,9 +52,9 @@ def run_stages(stages: Sequence[Stage], rows: list[bytes], mode: torch.Tensor | 
     size = sum(map(len, rows)) + len(rows) + 1
     capacity = capacity_for(2 * size)
     while True:
-        program = Program(Schedule())
-        stream = add_stages(program, stages, stream_of(program, rows, capacity, True), mode)
-        program.run()
+        program = Program(Launcher())
+        stream, _ = add_stages(program, stages, stream_of(program, rows, capacity, True), mode)
+        program.link()()
         if not stream.state[STATUS]:
             return stream
         capacity = grown(capacity, size)

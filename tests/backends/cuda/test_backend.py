@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from gputok.runtime.schedule import CPU, CheckedSchedule
 
 import gputok
 from benchmarks.data import long_runs
@@ -15,7 +16,6 @@ from benchmarks.ptx import assemble, find_ptxas
 from gputok import GputokError, Text
 from gputok.backends import devices
 from gputok.runtime import cuda
-from gputok.runtime.schedule import CPU, CheckedSchedule
 from tests import trained
 from tests.conftest import needs_cuda
 from tests.helpers import events, on, twin_of

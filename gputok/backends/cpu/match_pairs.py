@@ -1,4 +1,4 @@
-"""The CPU schedule's matcher: the same two automata, two bytes to a step and eight steps at once.
+"""Runs a matcher on the CPU, two bytes to a step and eight steps at once.
 
     text     H  i  ,  ␣           symbols  2  2  6  4           pairs  2n + 2   6n + 4
 
@@ -6,12 +6,12 @@ A step waits for the load before it, so a scan takes several stretches side by s
 its first state from the pairs just before it, and is scanned again if the guess proves wrong.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from gputok.patterns.automaton import CONTINUATION, SKIPPED, Automata, Machine, distinct_rows
+from gputok.patterns.automaton import Machine
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import (
     I16,
@@ -29,15 +29,14 @@ from gputok.runtime.language import (
     translate,
     without_lowest_bit,
 )
-from gputok.runtime.schedule import Program
 from gputok.stages import utf8
-from gputok.stages.stream import NOTE_A, NOTE_B, SKIP, SLACK, START, Stream
-from gputok.structures.char_table import CharTable, build_char_table
+from gputok.stages.match import SKIPPED_SYMBOL, Matcher
+from gputok.stages.stream import NOTE_A, NOTE_B, SKIP, START, Stream
+from gputok.structures.char_table import CharTable
 from gputok.structures.tensors import table
 
 _STRETCHES, _SPAN, _RUN_UP = 8, 168, 4  # In pairs. A span is no power of two, to spread the cache's sets.
 _MOST_SYMBOLS, _MOST_OUTPUTS, _MOST_CELLS = 128, 1 << 15, 1 << 19
-_CONTINUATION, _SKIPPED = 0, 2  # A symbol is `2 * class + START`.
 
 
 class PairScanner(NamedTuple):
@@ -83,7 +82,7 @@ class PairMatcher(NamedTuple):
     def classify(self, stream: Stream, symbols: U8, length: int) -> None:
         for block in range(0, length, LANES):
             text, marks = load_lanes(stream.text, block), load_lanes(stream.marks, block)
-            found = pick(marks & SKIP, _SKIPPED, translate(self.ascii_symbols, text) | marks & START)
+            found = pick(marks & SKIP, SKIPPED_SYMBOL, translate(self.ascii_symbols, text) | marks & START)
             store_lanes(symbols, block, found)
             leads = set_lanes(text & 0x80) & set_lanes(text & 0x40) & ~set_lanes(marks & SKIP)
             leads &= low_bits(length - block)
@@ -91,14 +90,9 @@ class PairMatcher(NamedTuple):
                 at, leads = block + lowest_bit(leads), without_lowest_bit(leads)
                 symbols[at] = self.symbols.get(utf8.decode(stream.text, at)[0]) | stream.marks[at] & START
 
-    def add_to(self, program: Program, stream: Stream) -> None:
-        size = (stream.capacity + SLACK) // 2
-        pairs, answers = (program.shared(name, size, torch.int16) for name in ("pairs", "answers"))
-        program.add(match_whole, 1, self, stream, pairs.view(torch.uint8), pairs, answers)
-
 
 @Kernel
-def match_whole(
+def match_pairs(
     item: int, matcher: PairMatcher, stream: Stream, singles: U8, pairs: I16, answers: I16
 ) -> None:
     """`singles` and `pairs` are the same memory."""
@@ -115,14 +109,11 @@ def match_whole(
         store_lanes(stream.marks, block, pick(marks & SKIP, marks, marked))
 
 
-def build_pair_matcher(automata: Automata) -> PairMatcher | None:
+@functools.lru_cache(maxsize=64)
+def build_pair_matcher(matcher: Matcher) -> PairMatcher | None:
     """None if the tables would be too large."""
-    columns, backward, forward = automata
-    by_column = np.vstack(backward).T.reshape(backward.next.shape[1] // 2, -1)
-    kept, classes = distinct_rows(np.delete(by_column, [CONTINUATION, SKIPPED], axis=0))
-    kept = np.append([CONTINUATION, SKIPPED], kept + 2 * (kept >= CONTINUATION))
-    symbols = np.insert(2 * (classes + 2), CONTINUATION, [_CONTINUATION, _SKIPPED])
-    used = (2 * kept[:, None] + np.arange(2)).ravel()
+    backward, forward = matcher.backward.machine(), matcher.forward.machine()
+    used = np.arange(matcher.backward.symbols)
     if len(used) > _MOST_SYMBOLS or len(backward.next) * len(used) ** 2 > _MOST_CELLS:
         return None
 
@@ -133,8 +124,8 @@ def build_pair_matcher(automata: Automata) -> PairMatcher | None:
         return None
     ahead, left_verdicts, right_verdicts = _two_steps(forward, answers >> 32, answers & 0xFFFFFFFF)
     return PairMatcher(
-        ascii_symbols=table(symbols[:0x80], np.uint8),
-        symbols=build_char_table(symbols[columns]),
+        ascii_symbols=table(matcher.symbols.values.numpy()[:0x80], np.uint8),
+        symbols=matcher.symbols,
         symbol_count=len(used),
         backward=_scanner(behind, numbers.reshape(behind.shape)),
         forward=_scanner(ahead, left_verdicts | right_verdicts << 8),

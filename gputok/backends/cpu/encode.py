@@ -1,4 +1,4 @@
-"""The CPU schedule's model stage: one thread takes a whole stream from pieces to ids.
+"""The model stage on the CPU: one thread takes a whole stream from pieces to ids.
 
 It goes a few hundred pieces at a time, in three tight loops: find their edges; hash them and
 prefetch their lines; then probe. Misses are put off, and encoded together.
@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gputok.models.batched import BASE, COUNT, ENTRY, FROM, GAP, MISS, MOST_MISSES, TO, batched
-from gputok.models.long_pieces import LongPieces
+from gputok.backends.cpu.lockstep import BASE, COUNT, ENTRY, FROM, GAP, MISS, MOST_MISSES, TO, miss_encoder
+from gputok.backends.cpu.long_pieces import LongPieces
+from gputok.backends.cpu.program import Program
+from gputok.models.model import Scratch, new_scratch
 from gputok.models.piece_table import MAX_BYTES, MAX_IDS, NO_KEY, PieceTable
-from gputok.models.work import Work, new_work
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import (
     BLOCK,
@@ -29,7 +30,6 @@ from gputok.runtime.language import (
     store_word,
     without_lowest_bit,
 )
-from gputok.runtime.schedule import Program
 from gputok.stages.added import AddedTokens
 from gputok.stages.stream import ADDED, EVENT, SKIP, START, Stream
 
@@ -129,15 +129,17 @@ class Deferred(NamedTuple):
         caches.long.fetch(entry)
 
     @outlined
-    def resolve(self, count: int, model: Any, caches: Caches, stream: Stream, work: Work) -> None:
+    def resolve(self, count: int, model: Any, caches: Caches, stream: Stream, scratch: Scratch) -> None:
         misses, text, base = self.misses, stream.text, 0
         for miss in range(0, MISS * count, MISS):
             start, stop = misses[miss + FROM], misses[miss + TO]
             misses[miss + BASE] = base
-            misses[miss + COUNT] = caches.long.recall(misses[miss + ENTRY], text, start, stop, work.ids, base)
+            misses[miss + COUNT] = caches.long.recall(
+                misses[miss + ENTRY], text, start, stop, scratch.ids, base
+            )
             misses[miss + ENTRY] = _KNOWN if misses[miss + COUNT] else misses[miss + ENTRY]
             base += stop - start
-        model.encode_all(stream, misses, count, work)
+        model.encode_all(stream, misses, count, scratch)
         for miss in range(0, MISS * count, MISS):
             start, stop, base, tokens = (
                 misses[miss + FROM],
@@ -149,19 +151,19 @@ class Deferred(NamedTuple):
                 continue
             if stop - start <= MAX_BYTES and tokens <= MAX_IDS:
                 low, high = caches.short.key(text, start, stop - start)
-                caches.short.learn(low, high, work.ids, base, tokens)
+                caches.short.learn(low, high, scratch.ids, base, tokens)
             else:
-                caches.long.remember(misses[miss + ENTRY], text, start, stop, work.ids, base, tokens)
+                caches.long.remember(misses[miss + ENTRY], text, start, stop, scratch.ids, base, tokens)
 
     @outlined
-    def close_gaps(self, count: int, work: Work, output: Output, end: int, rows: int) -> int:
+    def close_gaps(self, count: int, scratch: Scratch, output: Output, end: int, rows: int) -> int:
         """Puts the misses' ids in, moves what follows each up, and returns the new end."""
         misses, ids = self.misses, output.ids
         out, row = misses[GAP], rows
         while row and output.offsets[row - 1] > out:
             row -= 1
         for miss in range(0, MISS * count, MISS):
-            out = _copy_ids(work.ids, misses[miss + BASE], abs(misses[miss + COUNT]), ids, out)
+            out = _copy_ids(scratch.ids, misses[miss + BASE], abs(misses[miss + COUNT]), ids, out)
             at = misses[miss + GAP] + misses[miss + TO] - misses[miss + FROM] + _SPARE
             stop = misses[miss + MISS + GAP] if miss + MISS < MISS * count else end
             while row < rows and output.offsets[row] <= stop:
@@ -184,7 +186,7 @@ def _copy_ids(source: I32, at: int, count: int, target: I32, out: int) -> int:
 
 
 @Kernel
-def encode_serial(
+def encode_pieces(
     item: int,
     model: Any,
     added: AddedTokens,
@@ -192,7 +194,7 @@ def encode_serial(
     stream: Stream,
     pending: Pending,
     deferred: Deferred,
-    work: Work,
+    scratch: Scratch,
     output: Output,
 ) -> None:
     block = begun = out = row = misses = 0
@@ -203,8 +205,8 @@ def encode_serial(
         while True:
             at, out = pending.take_hits(caches.short, at, stop, output.ids, out)
             if misses == MOST_MISSES or (misses and at == stop and block >= stream.length()):
-                deferred.resolve(misses, model, caches, stream, work)
-                out, misses = deferred.close_gaps(misses, work, output, out, row), 0
+                deferred.resolve(misses, model, caches, stream, scratch)
+                out, misses = deferred.close_gaps(misses, scratch, output, out, row), 0
             if at == stop:
                 break
             start, end, at = pending.starts[at], pending.ends[at], at + 1
@@ -230,13 +232,13 @@ def new_output(program: Program, capacity: int, rows: int) -> Output:
     )
 
 
-def add_serial(
+def add_model(
     program: Program, model: Any, added: AddedTokens, caches: Caches, stream: Stream, output: Output
 ) -> None:
     starts, ends, events = (program.buffer(_ROOM, torch.int32) for _ in range(3))
     pending = Pending(starts, ends, events, program.buffer(_PROBE * _ROOM, torch.int64))
-    work = new_work(program, stream.capacity + _SPARE)
+    scratch = new_scratch(program.buffer, stream.capacity + _SPARE)
     deferred = Deferred(program.buffer(MISS * MOST_MISSES, torch.int64))
     program.add(
-        encode_serial, 1, batched(program, model), added, caches, stream, pending, deferred, work, output
+        encode_pieces, miss_encoder(program, model), added, caches, stream, pending, deferred, scratch, output
     )

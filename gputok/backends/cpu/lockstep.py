@@ -1,6 +1,6 @@
 """How a CPU thread encodes the pieces that its caches lack: many at a time.
 
-    encode_all(stream, misses, count, work)
+    encode_all(stream, misses, count, scratch)
 
 A merge waits for a lookup, which waits for memory, and the next merge waits for that. So BPE takes
 all its pieces a merge at a time, and does each round's lookups in one loop, where they overlap.
@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gputok.backends.cpu.program import Program
 from gputok.models.bpe import Bpe
 from gputok.models.merging import LANE_BITS, NO_MERGE, SHORT, gather_live, join_pair
-from gputok.models.work import Work
+from gputok.models.model import Scratch
 from gputok.runtime.language import (
     I32,
     I64,
@@ -24,12 +25,11 @@ from gputok.runtime.language import (
     outlined,
     prefetch,
 )
-from gputok.runtime.schedule import Program
 from gputok.stages.stream import Stream
 from gputok.structures.key_index import MISSING
 
 MOST_MISSES = 64
-# A miss: its piece, its cells in `work`, and the count of its tokens: 0 until it is encoded.
+# A miss: its piece, its cells in `scratch`, and the count of its tokens: 0 until it is encoded.
 FROM, TO, BASE, COUNT, GAP, ENTRY, MISS = range(7)
 # A lookup: its pair, how far it has got in the tables, and the cell of `keys` that it is for.
 _KEY, _PLACE, _CELL, _LOOKUP = range(4)
@@ -40,11 +40,11 @@ class OneByOne(NamedTuple):
     model: Any
 
     @outlined
-    def encode_all(self, stream: Stream, misses: I64, count: int, work: Work) -> None:
+    def encode_all(self, stream: Stream, misses: I64, count: int, scratch: Scratch) -> None:
         for miss in range(0, MISS * count, MISS):
             if misses[miss + COUNT] == 0:
                 start, stop = misses[miss + FROM], misses[miss + TO]
-                misses[miss + COUNT] = self.model.encode(stream, start, stop, work, misses[miss + BASE])
+                misses[miss + COUNT] = self.model.encode(stream, start, stop, scratch, misses[miss + BASE])
 
 
 class Lockstep(NamedTuple):
@@ -56,21 +56,21 @@ class Lockstep(NamedTuple):
     wanted: I64  # [lookup, _LOOKUP]
 
     @outlined
-    def encode_all(self, stream: Stream, misses: I64, count: int, work: Work) -> None:
-        active, lookups = self.begin(stream, misses, count, work)
+    def encode_all(self, stream: Stream, misses: I64, count: int, scratch: Scratch) -> None:
+        active, lookups = self.begin(stream, misses, count, scratch)
         while active:
             self.answer(lookups)
-            active, lookups = self.advance(misses, active, work)
+            active, lookups = self.advance(misses, active, scratch)
         for number in range(count):
             miss = MISS * number
             if self.alive[number]:
                 start, base = misses[miss + FROM], misses[miss + BASE]
-                tokens = gather_live(work, base, self.alive[number])
-                misses[miss + COUNT] = self.bpe.alphabet.settle(stream.text, start, work, base, tokens)
+                tokens = gather_live(scratch, base, self.alive[number])
+                misses[miss + COUNT] = self.bpe.alphabet.finish(stream.text, start, scratch, base, tokens)
 
     @device
-    def begin(self, stream: Stream, misses: I64, count: int, work: Work) -> tuple[int, int]:
-        """Spells each piece out, and asks for all its pairs. A long one is merged here and now."""
+    def begin(self, stream: Stream, misses: I64, count: int, scratch: Scratch) -> tuple[int, int]:
+        """Turns each piece into symbols, and asks for all its pairs. A long one is merged here and now."""
         bpe, text, active, lookups = self.bpe, stream.text, 0, 0
         for number in range(count):
             miss, self.alive[number] = MISS * number, 0
@@ -79,18 +79,18 @@ class Lockstep(NamedTuple):
                 continue
             token = bpe.unreachable.exact(text, start, stop)
             if token != MISSING:
-                misses[miss + COUNT] = work.push(base, token, stop) - base
+                misses[miss + COUNT] = scratch.push(base, token, stop) - base
                 continue
-            symbols = bpe.alphabet.spell(text, start, stop, work, base)
+            symbols = bpe.alphabet.to_symbols(text, start, stop, scratch, base)
             if symbols > SHORT:
-                symbols = bpe.merges.merge_long(work, base, symbols)
-                misses[miss + COUNT] = bpe.alphabet.settle(text, start, work, base, symbols)
+                symbols = bpe.merges.merge_long(scratch, base, symbols)
+                misses[miss + COUNT] = bpe.alphabet.finish(text, start, scratch, base, symbols)
                 continue
             for k in range(LOCAL_INTS):
                 self.keys[LOCAL_INTS * number + k] = _NO_KEY
             for k in range(symbols - 1):
                 lookups = self.ask(
-                    lookups, work.ids[base + k], work.ids[base + k + 1], LOCAL_INTS * number + k
+                    lookups, scratch.ids[base + k], scratch.ids[base + k + 1], LOCAL_INTS * number + k
                 )
             self.alive[number], self.active[active], active = low_bits(symbols), number, active + 1
         return active, lookups
@@ -116,7 +116,7 @@ class Lockstep(NamedTuple):
             self.keys[cell] = rank << LANE_BITS | cell & LOCAL_INTS - 1
 
     @device
-    def advance(self, misses: I64, active: int, work: Work) -> tuple[int, int]:
+    def advance(self, misses: I64, active: int, scratch: Scratch) -> tuple[int, int]:
         """Makes one merge in each piece that has one, and asks for the pairs on either side."""
         going = lookups = 0
         for k in range(active):
@@ -129,18 +129,18 @@ class Lockstep(NamedTuple):
             number, at = cell >> LANE_BITS, cell & LOCAL_INTS - 1
             base, row, token = misses[MISS * number + BASE], cell - at, self.merged[cell]
             self.alive[number], previous, right, following = join_pair(
-                work, base, self.alive[number], at, token
+                scratch, base, self.alive[number], at, token
             )
             self.keys[cell] = self.keys[row + right] = _NO_KEY
             self.active[k], has_previous, has_following = number, previous >= 0, following <= SHORT
-            asked = self.ask(lookups, work.ids[base + max(previous, 0)], token, row + previous)
+            asked = self.ask(lookups, scratch.ids[base + max(previous, 0)], token, row + previous)
             lookups = choose(has_previous, asked, lookups)
-            asked = self.ask(lookups, token, work.ids[base + choose(has_following, following, 0)], cell)
+            asked = self.ask(lookups, token, scratch.ids[base + choose(has_following, following, 0)], cell)
             lookups = choose(has_following, asked, lookups)
         return going, lookups
 
 
-def batched(program: Program, model: Any) -> OneByOne | Lockstep:
+def miss_encoder(program: Program, model: Any) -> OneByOne | Lockstep:
     if not isinstance(model, Bpe):
         return OneByOne(model)
     cells = MOST_MISSES * LOCAL_INTS

@@ -1,24 +1,35 @@
-"""Fills the piece table by running the model on the text of each of its own tokens."""
+"""Compiles a spec, with the CPU to run the steps that some tables are made by."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from gputok.models.long_pieces import new_long_pieces
+from gputok.backends.cpu.encode import Caches, Output, add_model, new_output
+from gputok.backends.cpu.load import stream_of
+from gputok.backends.cpu.long_pieces import new_long_pieces
+from gputok.backends.cpu.program import Launcher, Program
+from gputok.backends.cpu.trace import normalize_all
+from gputok.compile.compiled import Compiled
+from gputok.compile.pipeline import Runner
+from gputok.models.model import BuiltModel
 from gputok.models.piece_table import MAX_BYTES, PieceTable, new_piece_table
-from gputok.models.serial import Caches, Output, add_serial, new_output
-from gputok.models.work import BuiltModel
-from gputok.runtime.schedule import Program, Schedule
+from gputok.spec import Spec
 from gputok.stages.added import AddedTokens
-from gputok.stages.stream import stream_of
 from gputok.structures.trie import build_trie
 
 # 8 MiB. On an EPYC with 1 MiB of L2, the model stage took 10% longer with half, and 5% less with twice.
 _MOST_LINES = 1 << 17
 
 
-def seeded(model: BuiltModel, added: AddedTokens, whole_first: bool) -> tuple[BuiltModel, PieceTable]:
-    """With `whole_first`, a BPE model also learns which tokens merging does not reach."""
+def compile_spec(spec: Spec, like: Compiled | None = None) -> Compiled:
+    return Compiled(spec, Runner(normalize_all, _fill_pieces), like)
+
+
+def _fill_pieces(model: BuiltModel, added: AddedTokens, whole_first: bool) -> tuple[BuiltModel, PieceTable]:
+    """Fills the piece table by running the model on the text of each of its own tokens.
+
+    With `whole_first`, a BPE model also learns which tokens merging does not reach.
+    """
     texts = sorted(model.pieces, key=model.pieces.__getitem__, reverse=True)  # Common ones last.
     if whole_first:
         output = _encode(model, added, new_piece_table(1), texts)
@@ -33,9 +44,9 @@ def seeded(model: BuiltModel, added: AddedTokens, whole_first: bool) -> tuple[Bu
 
 
 def _encode(model: BuiltModel, added: AddedTokens, pieces: PieceTable, texts: Sequence[bytes]) -> Output:
-    program = Program(Schedule())
+    program = Program(Launcher())
     stream = stream_of(program, texts)
     output = new_output(program, stream.capacity, len(texts))
-    add_serial(program, model.tables, added, Caches(pieces, new_long_pieces()), stream, output)
-    program.run()
+    add_model(program, model.tables, added, Caches(pieces, new_long_pieces()), stream, output)
+    program.link()()
     return output

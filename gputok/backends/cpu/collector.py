@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-Joined = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]  # Ids, offsets, and details if any.
+from gputok.backends.request import Joined
+from gputok.structures.tensors import CPU
 
 _STEP = 1 << 24  # Tokens. Growing remaps pages rather than copying them, so steps can be even.
 
@@ -14,18 +15,18 @@ _STEP = 1 << 24  # Tokens. Growing remaps pages rather than copying them, so ste
 class Part(NamedTuple):
     ids: torch.Tensor
     starts: torch.Tensor  # Of the rows that begin in this part.
-    details: torch.Tensor | None
+    locations: torch.Tensor | None
     share: float  # Of the whole batch's text.
 
 
 class Collector:
-    """On the CPU it appends to one growing array, so the result is never held twice."""
+    """It appends to one growing array, so the result is never held twice."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, rows: int) -> None:
-        self._offsets = torch.empty(rows + 1, dtype=torch.int64, device=device)
-        self._parts = [torch.empty(0, dtype=dtype, device=device)]
-        self._ids = self._parts[0].numpy() if device.type == "cpu" else None
-        self._details: list[torch.Tensor] = []
+    def __init__(self, dtype: torch.dtype, rows: int) -> None:
+        self._offsets = torch.empty(rows + 1, dtype=torch.int64, device=CPU)
+        self._empty = torch.empty(0, dtype=dtype, device=CPU)
+        self._ids = self._empty.numpy()
+        self._locations: list[torch.Tensor] = []
         self._waiting: dict[int, Part] = {}
         self._next = self._rows = self._size = 0
         self._share = 0.0
@@ -44,15 +45,11 @@ class Collector:
     def _append(self, part: Part) -> None:
         rows, size = self._rows + part.starts.numel(), self._size + part.ids.numel()
         self._share += part.share
-        if self._ids is None:
-            self._parts.append(part.ids)
-            self._offsets[self._rows : rows] = part.starts + self._size
-        else:
-            self._ids = self._with_room(self._ids, size) if size > len(self._ids) else self._ids
-            self._ids[self._size : size] = part.ids.numpy()
-            np.add(part.starts.numpy(), self._size, out=self._offsets.numpy()[self._rows : rows])
-        if part.details is not None:
-            self._details.append(part.details)
+        self._ids = self._with_room(self._ids, size) if size > len(self._ids) else self._ids
+        self._ids[self._size : size] = part.ids.numpy()
+        np.add(part.starts.numpy(), self._size, out=self._offsets.numpy()[self._rows : rows])
+        if part.locations is not None:
+            self._locations.append(part.locations)
         self._rows, self._size = rows, size
 
     def _with_room(self, ids: np.ndarray, size: int) -> np.ndarray:
@@ -61,15 +58,13 @@ class Collector:
             ids = ids if ids.base is None else ids[: self._size].copy()
             ids.resize(size + _STEP, refcheck=False)
             return ids
-        larger = self._parts[0].new_empty(min(int(1.3 * size / min(self._share, 1)), _STEP)).numpy()
+        larger = self._empty.new_empty(min(int(1.3 * size / min(self._share, 1)), _STEP)).numpy()
         larger[: self._size] = ids[: self._size]
         return larger
 
     def finish(self) -> Joined:
         self._offsets[-1] = self._size
-        details = torch.cat(self._details) if self._details else None
-        if self._ids is None:
-            return torch.cat(self._parts), self._offsets, details
+        locations = torch.cat(self._locations) if self._locations else None
         if self._ids.base is None:
             self._ids.resize(self._size, refcheck=False)
-        return torch.from_numpy(self._ids[: self._size]), self._offsets, details
+        return Joined(torch.from_numpy(self._ids[: self._size]), self._offsets, locations)

@@ -2,10 +2,10 @@
 
 A model is a NamedTuple of tables with one method:
 
-    encode(stream, start, stop, work, base) -> count
+    encode(stream, start, stop, scratch, base) -> count
 
-It leaves token k of the piece in `work.ids[base + k]` and the position at which it ends in
-`work.ends[base + k]`. A piece never has more tokens than bytes, and a model touches only
+It leaves token k of the piece in `scratch.ids[base + k]` and the position at which it ends in
+`scratch.ends[base + k]`. A piece never has more tokens than bytes, and a model touches only
 `[base, base + stop - start)` of each plane. A negative count is a provisional result, which may
 depend on what came before the piece.
 """
@@ -17,14 +17,15 @@ import torch
 
 from gputok.limits import MAX_TOKEN_ID
 from gputok.runtime.language import F64, I32, I64, U8, device
-from gputok.runtime.schedule import Program
 from gputok.structures.key_index import MISSING
-from gputok.structures.tensors import table
+from gputok.structures.tensors import Allocator, table
 
 NO_UNKNOWN_TOKEN = MAX_TOKEN_ID + 1  # Stands where a model needs an unknown token that it lacks.
 
 
-class Work(NamedTuple):
+class Scratch(NamedTuple):
+    """Planes with a cell for each byte of a piece. Each model says what it keeps in them."""
+
     ids: I32
     ends: I32
     ranks: I32
@@ -38,10 +39,10 @@ class Work(NamedTuple):
         return at + 1
 
 
-def new_work(program: Program, size: int) -> Work:
-    ids, ends, ranks, links = (program.buffer(size, torch.int32) for _ in range(4))
-    keys = program.buffer(size, torch.int64)
-    return Work(ids, ends, ranks, links, keys, keys.view(torch.float64))
+def new_scratch(buffer: Allocator, size: int) -> Scratch:
+    ids, ends, ranks, links = (buffer(size, torch.int32) for _ in range(4))
+    keys = buffer(size, torch.int64)
+    return Scratch(ids, ends, ranks, links, keys, keys.view(torch.float64))
 
 
 class Unknowns(NamedTuple):
@@ -51,18 +52,18 @@ class Unknowns(NamedTuple):
     unk_id: int
 
     @device
-    def can_spell(self, text: U8, start: int, stop: int) -> bool:
+    def has_bytes(self, text: U8, start: int, stop: int) -> bool:
         while start < stop and self.byte_ids[text[start]] != MISSING:
             start += 1
         return start == stop
 
     @device
-    def emit(self, text: U8, start: int, stop: int, work: Work, at: int, apart: bool) -> int:
+    def emit(self, text: U8, start: int, stop: int, scratch: Scratch, at: int, apart: bool) -> int:
         """Its bytes, or else one unknown token. Unless `apart`, each byte spans all of it."""
-        if not self.can_spell(text, start, stop):
-            return work.push(at, self.unk_id, stop)
+        if not self.has_bytes(text, start, stop):
+            return scratch.push(at, self.unk_id, stop)
         for byte in range(start, stop):
-            at = work.push(at, self.byte_ids[text[byte]], byte + 1 if apart else stop)
+            at = scratch.push(at, self.byte_ids[text[byte]], byte + 1 if apart else stop)
         return at
 
 
@@ -74,7 +75,8 @@ class BuiltModel(NamedTuple):
     tables: Any
     pieces: Mapping[bytes, int]  # The text of each token that could be a whole piece.
     can_fail: bool = False  # Whether NO_UNKNOWN_TOKEN can come out.
-    margin: int = 0  # See `staged.Windows`; 0 if long pieces cannot be cut into windows.
+    drops: bool = False  # Whether text that has no token is left out.
+    longest: int = 0  # Bytes in the longest token, if a long piece may be merged in windows.
 
 
 def encoded_keys(vocab: Mapping[str, int]) -> dict[bytes, int]:

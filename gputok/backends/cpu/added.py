@@ -1,0 +1,44 @@
+"""Looks for added tokens on the CPU, 64 bytes at a time."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gputok.runtime.kernel import Kernel
+from gputok.runtime.language import BLOCK, I32, I64, block_between, device, lowest_bit
+from gputok.stages.added import Finder, take_tokens
+from gputok.stages.stream import Stream
+from gputok.structures.tensors import table
+
+_RANGES = 3
+
+
+class RangeSearch(NamedTuple):
+    ranges: I32  # _RANGES pairs of low and high, which cover every token's first byte.
+
+    @device
+    def next_candidate(self, stream: Stream, at: int, stop: int) -> int:
+        while at < stop:
+            block, candidates = at & -BLOCK, 0
+            for k in range(0, 2 * _RANGES, 2):
+                candidates |= block_between(stream.text, block, self.ranges[k], self.ranges[k + 1])
+            at = block + lowest_bit(candidates & -1 << at - block)
+            if at < block + BLOCK:
+                break
+        return at
+
+
+@Kernel
+def find_added(
+    item: int, finder: Finder, search: RangeSearch, stream: Stream, mode: I64, extents: I32
+) -> None:
+    take_tokens(finder, search, stream, extents, mode[0], 0, stream.length())
+
+
+def build_range_search(finder: Finder) -> RangeSearch:
+    """The ranges part at the widest gaps between first bytes."""
+    values = np.flatnonzero(finder.first_bytes.numpy())
+    gaps = np.sort(np.argsort(-np.diff(values), kind="stable")[: _RANGES - 1] + 1)
+    return RangeSearch(
+        table(([(group[0], group[-1]) for group in np.split(values, gaps)] * _RANGES)[:_RANGES])
+    )

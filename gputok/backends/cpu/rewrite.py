@@ -1,0 +1,141 @@
+"""Runs a rewriting rule on the CPU: straight into the target, with plain ASCII 32 bytes at a time.
+
+    text    T  h  e  ␣  c  a  f  c3 a9 ␣  i  s  ␣  o  p  e  n
+            vectors···········rule··········vectors············
+
+A byte is plain if it is unmarked and has an entry in the rule's `ascii_map`. The vectors start and
+stop between two plain bytes, so the rule sees both sides of whatever it is given.
+"""
+
+from typing import Any, NamedTuple
+
+from gputok.runtime.kernel import Kernel
+from gputok.runtime.language import (
+    I64,
+    LANES,
+    U8,
+    device,
+    load_lanes,
+    load_word,
+    low_bits,
+    lowest_bit,
+    set_lanes,
+    store_lanes,
+    store_word,
+    translate,
+)
+from gputok.stages import utf8
+from gputok.stages.rewrite import SLOW, next_restart, run_rule
+from gputok.stages.stream import Stream
+from gputok.structures.char_table import CharTable
+
+_WORTHWHILE = 16  # Plain bytes in a row.
+
+
+class WordJob(NamedTuple):
+    """A `Job` that stores whole words, and lets the next store overwrite what was too much."""
+
+    source: Stream
+    target: Stream
+    limit: int
+
+    @device
+    def put(self, out: int, word: int, size: int, mark: int, origin: int) -> int:
+        target = self.target
+        if out + 8 <= self.limit:
+            store_word(target.text, out, word)
+            store_word(target.marks, out, mark)
+        else:
+            for k in range(min(size, self.limit - out)):
+                target.text[out + k], target.marks[out + k] = word >> 8 * k, mark >> 8 * k
+        if target.aligned:
+            for at in range(out, min(out + size, self.limit)):
+                target.origin[at] = self.source.origin[origin]
+        return out + size
+
+    @device
+    def take_shortcuts(self, shortcuts: I64, at: int, stop: int, out: int) -> tuple[int, int]:
+        source, target = self.source, self.target
+        stop = at if target.aligned else min(stop, at + (self.limit - out - 8 >> 2))
+        while at < stop:
+            shortcut = shortcuts[source.text[at]]
+            if shortcut == SLOW or source.marks[at]:
+                break
+            store_word(target.text, out, shortcut >> 8)
+            store_word(target.marks, out, 0)
+            at, out = at + 1, out + (shortcut & 0xFF)
+        while utf8.is_continuation(source.text[at]):  # It ran out of room within a character.
+            at, out = at - 1, out - 1
+        return at, out
+
+    @device
+    def copy_unchanged(self, busy: CharTable, at: int, stop: int, out: int) -> tuple[int, int]:
+        source, target = self.source, self.target
+        stop = at if target.aligned else min(stop, at + self.limit - out - 8)
+        while at < stop:
+            code, size = utf8.decode(source.text, at)
+            if source.marks[at] or busy.get(code):
+                break
+            store_word(target.text, out, load_word(source.text, at))
+            store_word(target.marks, out, 0)
+            at, out = at + size, out + size
+        return at, out
+
+    @device
+    def copy_ascii(self, at: int, stop: int, out: int) -> tuple[int, int]:
+        source, target = self.source, self.target
+        stop = at if target.aligned else min(stop, at + self.limit - out)
+        while at + 8 <= stop:
+            ahead = load_word(source.text, at + 1) | source.text[at]
+            if ahead & ~0x7F7F7F7F7F7F7F7F or load_word(source.marks, at):
+                break
+            store_word(target.text, out, load_word(source.text, at))
+            store_word(target.marks, out, 0)
+            at, out = at + 8, out + 8
+        return at, out
+
+
+@device
+def _plain_lanes(changed: Any, source: Stream, at: int) -> int:
+    return set_lanes(changed) & ~set_lanes(load_lanes(source.marks, at))
+
+
+@device
+def _next_plain_run(ascii_map: U8, source: Stream, at: int, length: int) -> int:
+    while at < length:
+        plain = _plain_lanes(translate(ascii_map, load_lanes(source.text, at)), source, at)
+        for step in (1, 2, 4, _WORTHWHILE // 2):
+            plain &= plain >> step
+        if plain:
+            return at + lowest_bit(plain)
+        at += LANES - _WORTHWHILE + 1
+    return length
+
+
+@device
+def _map_plain_run(ascii_map: U8, job: WordJob, at: int, out: int) -> tuple[int, int]:
+    """It stops at the last ROW byte, if not before."""
+    source, target = job.source, job.target
+    if source.marks[at - 1] or source.text[at - 1] >= 0x80 or not ascii_map[source.text[at - 1]]:
+        return at, out
+    while out + LANES <= job.limit:
+        changed = translate(ascii_map, load_lanes(source.text, at))
+        store_lanes(target.text, out, changed)
+        store_lanes(target.marks, out, 0)
+        plain = _plain_lanes(changed, source, at)
+        if plain != low_bits(LANES):
+            size = max(lowest_bit(~plain) - 1, 0)
+            return at + size, out + size
+        at, out = at + LANES - 1, out + LANES - 1
+    return at, out
+
+
+@Kernel
+def rewrite_stream(item: int, rule: Any, source: Stream, target: Stream) -> None:
+    job, length, at, out = WordJob(source, target, target.capacity), source.length(), 0, 0
+    while at < length:
+        plain = length if source.aligned else _next_plain_run(rule.ascii_map, source, at, length)
+        at, out = run_rule(rule, job, at, next_restart(rule, source, min(plain + 1, length), length), out)
+        if at < length:
+            at, out = _map_plain_run(rule.ascii_map, job, at, out)
+    target.set_length(out)

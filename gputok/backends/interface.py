@@ -1,0 +1,88 @@
+"""All that the rest of gputok knows of a back end."""
+
+import functools
+import string
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gputok.backends.layout import Matrix
+from gputok.backends.request import Frame, Joined, Padding, Request, Tokens
+from gputok.compile.compiled import Compiled
+from gputok.compile.pipeline import Pipeline
+from gputok.inputs.rows import HostRows, rows_of_strings
+from gputok.inputs.text import Text
+
+Source = HostRows | Text
+
+
+class Collator(ABC):
+    """Lays tokens out in their template, on one device."""
+
+    device: torch.device
+
+    @abstractmethod
+    def measure(self, tokens: Tokens, frame: Frame) -> tuple[int, int]:
+        """The tokens in all rows, and in the longest."""
+
+    @abstractmethod
+    def join(self, tokens: Tokens, frame: Frame, dtype: torch.dtype) -> Joined:
+        """The rows end to end. Their locations are passed on as they are."""
+
+    @abstractmethod
+    def pad(self, tokens: Tokens, frame: Frame, padding: Padding) -> Matrix:
+        """No row may be longer than the padding's width."""
+
+
+class Backend(ABC):
+    """Takes text to tokens on one device. Any number of threads may call it."""
+
+    compiled: Compiled
+    pipeline: Pipeline  # The plain one, on this device.
+    collator: Collator
+    device: torch.device
+
+    @abstractmethod
+    def source_of(self, text: Text) -> Source:
+        """The form in which this back end would rather read a `Text`."""
+
+    @abstractmethod
+    def fits_one_run(self, source: Source) -> bool:
+        """Whether a batch is small enough for `encode`."""
+
+    @abstractmethod
+    def encode(self, source: Source, request: Request) -> Tokens:
+        """One run. It raises `BadText` if a row is not Unicode."""
+
+    @abstractmethod
+    def encode_in_parts(self, source: Source, request: Request, frame: Frame, dtype: torch.dtype) -> Joined:
+        """As many runs as a large batch needs."""
+
+    @abstractmethod
+    def encode_padded(
+        self, text: Text, specials: int, frame: Frame, padding: Padding
+    ) -> tuple[Matrix, torch.Tensor]:
+        """Never waits for the device. Bad input gives all padding, and a status that is not zero."""
+
+    def prefers_no_sync(self, text: Text) -> bool:
+        """Whether `encode_padded` is the better way to pad this text to a fixed shape."""
+        return False
+
+    def runner_for(self, *batches: Any) -> "Backend":
+        """This back end, or another that would be quicker for these texts."""
+        return self
+
+    def receive(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Brings the results of `runner_for` to this device."""
+        return list(tensors)
+
+    def check_process(self) -> None:  # noqa: B027
+        """Raises if this back end cannot be used in this process."""
+
+    @functools.cached_property
+    def letter_sizes(self) -> list[int]:
+        """How many tokens each letter makes alone. The text after a cut starts with a spare letter."""
+        with self.encode(rows_of_strings(string.ascii_lowercase), Request()) as tokens:
+            return (tokens.ends[: tokens.rows] - tokens.starts[: tokens.rows]).tolist()

@@ -1,0 +1,88 @@
+"""What a call asks of a back end, and what it gets back."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from gputok.spec import FIRST_TEXT, Slot
+from gputok.stages.added import MATCH_SPECIAL
+
+NO_LIMIT = 1 << 62
+# The columns of `Tokens.locations`.
+CHAR_START, CHAR_END, WORD, LEADING_BLANKS, TRAILING_BLANKS = range(5)
+
+
+class Request(NamedTuple):
+    specials: int = MATCH_SPECIAL
+    limit: int = NO_LIMIT  # Tokens of each row that matter. A row may come back with more.
+    keep_end: bool = False
+    offsets: bool = False
+    word_ids: bool = False
+    sampling: float | None = None  # How random the tokens are: BPE's dropout.
+    seed: int = 0
+    replace_errors: bool = False
+
+    @property
+    def locates(self) -> bool:
+        return self.offsets or self.word_ids
+
+    @property
+    def is_aligned(self) -> bool:
+        """Whether the run must know where each character came from."""
+        return self.offsets or self.word_ids or self.sampling is not None
+
+
+class Frame(NamedTuple):
+    """A template, and how much of each text goes into it."""
+
+    slots: tuple[Slot, ...] = (Slot(FIRST_TEXT),)
+    limit: int = NO_LIMIT
+    keep_end: bool = False
+    skip: int = 0  # Tokens to leave out at the start.
+
+
+class Padding(NamedTuple):
+    width: int
+    pad_id: int
+    pad_left: bool
+    has_kinds: bool
+    dtype: torch.dtype
+
+
+class Tokens(NamedTuple):
+    """Row k is `ids[starts[k] : ends[k]]`. No template has been applied.
+
+    They may lie in a back end's own buffers, which it gets back at the end of `with tokens:`.
+    """
+
+    ids: torch.Tensor  # int32
+    starts: torch.Tensor  # int64, at least `rows` long.
+    ends: torch.Tensor
+    rows: int
+    longest: int | None = None  # Of any row. Known only where the rows lie end to end and fill `ids`.
+    locations: torch.Tensor | None = None  # int32 [token, 5]
+    release: Callable[[], None] | None = None
+
+    def __enter__(self) -> "Tokens":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.release:
+            self.release()
+
+
+class Joined(NamedTuple):
+    """Rows in their template, end to end, in memory of their own."""
+
+    ids: torch.Tensor
+    offsets: torch.Tensor
+    locations: torch.Tensor | None = None
+
+    def as_tokens(self) -> Tokens:
+        offsets = self.offsets
+        return Tokens(self.ids, offsets[:-1], offsets[1:], len(offsets) - 1, None, self.locations)
+
+
+class BadText(Exception):
+    """Some row is not valid Unicode. `batches` finds out which."""

@@ -1,0 +1,1 @@
+"""Tools for the tests and the benchmarks. They are no part of the installed package."""
