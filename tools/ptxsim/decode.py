@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from . import cost
-from .native import C, instruction
+from .native import C, Step
 from .parser import Entry, PtxError, Statement, literal
 
 POISON = 0xA5A5A5A5A5A5A5A5
@@ -44,7 +44,7 @@ class Decoder:
         self.entry, self.symbols = entry, symbols
         self.rows: dict[str | int, int] = {"_": C["SINK"], 0: C["ZERO"], **_FIXED}
         self.initial = [0] * C["FIXED_ROWS"]
-        self.code: list[Any] = []
+        self.code: list[Step] = []
         starts = []
         for statement in entry.statements:
             starts.append(len(self.code))
@@ -55,7 +55,7 @@ class Decoder:
                 raise PtxError(f"line {statement.line}: {error}: {text}") from None
             self.code[starts[-1]].counted = 1
         starts.append(len(self.code))
-        self.code.append(instruction("EXIT"))
+        self.code.append(Step(C["EXIT"]))
         for step in self.code:
             if step.op == C["BRA"]:
                 step.target = starts[step.target]
@@ -120,11 +120,13 @@ class Decoder:
         if any(name not in self.entry.registers and name[0] not in "#_" for name in results):
             raise ValueError("the result is not a declared register")
         guard = self.statement.guard
-        step = instruction(op, **{"bits": self.bits, "is_signed": self.kind == "s", **fields})
+        step = Step(C[op], is_signed=self.kind == "s", bits=fields.pop("bits", self.bits))
+        for name, value in fields.items():
+            setattr(step, name, value)
         step.line, step.to_bits = self.statement.line, step.to_bits or step.bits
         step.guard, step.negated = self._operand(guard.lstrip("!") or 0), guard.startswith("!")
-        step.d[: len(results)] = [self._operand(name) for name in results]
-        step.s[: len(sources)] = [self._operand(name) for name in sources]
+        step.d = (*map(self._operand, results), *step.d[len(results) :])
+        step.s = (*map(self._operand, sources), *step.s[len(sources) :])
         step.clocks, step.latency = cost.weigh(op, step)
         self.code.append(step)
 
@@ -208,8 +210,11 @@ class Decoder:
             raise ValueError("unsupported type or address")
         base, offset = found[1], int(found[2] or "0", 0)
         space = C[(self._take(*_SPACES) or self.symbols.get(base, ("generic",))[0]).upper()]
+        flags = C["ATOMIC"] if self._take("volatile", "relaxed", "acquire", "release") else 0
         self.op_fence(emit=False)
-        self._emit(op, results, [base, *values], space=space, count=count, offset=offset, mode=mode)
+        self._emit(
+            op, results, [base, *values], space=space, count=count, offset=offset, mode=mode, flags=flags
+        )
 
     def op_ld(self, d: str, address: str) -> None:
         self._access("LD", _vector(d), address, [])

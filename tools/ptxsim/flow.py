@@ -7,22 +7,23 @@ common. Each branch also gets its immediate post-dominator, the first block that
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
 
-from .native import C, instruction
+from .native import C, Step
 
 Graph = dict[int, list[int]]  # A block is known by the index of its first instruction.
+_BRA = C["BRA"]
+_ENDS = {_BRA, C["EXIT"], C["TRAP"]}
 
 
-def arrange(code: list[Any]) -> list[Any]:
+def arrange(code: list[Step]) -> list[Step]:
     """`code` must end with an exit. The jumps that are added cost nothing and are not counted."""
-    ends = [k for k, step in enumerate(code) if step.op in (C["BRA"], C["EXIT"], C["TRAP"])]
-    targets = [step.target for step in code if step.op == C["BRA"]]
+    ends = {k for k, step in enumerate(code) if step.op in _ENDS}
+    targets = [step.target for step in code if step.op == _BRA]
     stops = dict(pairwise(sorted({0, *targets, *(k + 1 for k in ends)})))
     falls = {start: stop for start, stop in stops.items() if code[stop - 1].guard or stop - 1 not in ends}
     successors: Graph = {start: [falls[start]] if start in falls else [] for start in stops}
     for start, stop in stops.items():
-        if code[stop - 1].op == C["BRA"]:
+        if code[stop - 1].op == _BRA:
             successors[start].append(code[stop - 1].target)
     order = _reverse_postorder(successors)
     predecessors: Graph = {block: [] for block in order}
@@ -30,25 +31,23 @@ def arrange(code: list[Any]) -> list[Any]:
         for following in successors[block]:
             predecessors[following].append(block)
 
-    result: list[Any] = []
+    result: list[Step] = []
     places: dict[int, int] = {}
     for block, following in pairwise([*_nested(order, predecessors), None]):
         places[block] = len(result)
         if block < 0:
-            result.append(instruction("BRA", target=~block))
+            result.append(Step(_BRA, target=~block))
             continue
         result += code[block : stops[block]]
-        if result[-1].op == C["BRA"]:
+        if result[-1].op == _BRA:
             result[-1].join = block
             if result[-1].target in places:
                 result[-1].target = ~result[-1].target
         if block in falls and falls[block] != following:
-            result.append(
-                instruction("BRA", target=~falls[block] if falls[block] in places else falls[block])
-            )
+            result.append(Step(_BRA, target=~falls[block] if falls[block] in places else falls[block]))
     joins = _post_dominators(order, successors)
     for step in result:
-        if step.op == C["BRA"]:
+        if step.op == _BRA:
             step.target, step.join = places[step.target], places.get(joins.get(step.join, len(code)), -1)
     return result
 

@@ -1,9 +1,12 @@
 """Loads PTX, and launches its entries on host memory."""
 
 import ctypes
+import functools
 import math
 import struct
-from collections.abc import Iterable, Sequence
+import threading
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -15,6 +18,7 @@ from .parser import PtxError, Variable, parse
 Rejoin = Literal["earliest", "post_dominator", "never"]
 Shape = int | tuple[int, ...]
 _MAX_SHARED = 227 << 10
+_running = threading.Lock()  # The core has one set of globals, which also hold its answer.
 
 
 class Line(NamedTuple):
@@ -28,15 +32,27 @@ class Line(NamedTuple):
     bank_conflicts: int
 
 
-class Result(NamedTuple):
-    counters: Counters
-    lines: list[Line]
+class Result:
+    """What a launch did. It unpacks as `counters, lines`."""
+
+    def __init__(self, counters: Counters, tallies: bytes, text: list[str]) -> None:
+        self.counters, self._tallies, self._text = counters, tallies, text
+
+    @functools.cached_property
+    def lines(self) -> list[Line]:
+        """The lines that ran, in order. They take longer to list than a small launch takes to run."""
+        tallies = struct.iter_unpack(f"{len(native.Tally._fields_)}q", self._tallies)
+        return sorted(Line(number, _line(self._text, number), *counts) for number, *counts in tallies)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.counters, self.lines))
 
 
 @dataclass
 class _Kernel:
-    decoder: Decoder
     code: Any
+    initial: Any  # Each row's first value.
+    shape_rows: list[int]  # Where the grid's and the block's sizes go.
     params: list[tuple[int, int]]  # Offsets and sizes.
     sizes: dict[str, int]
 
@@ -61,9 +77,10 @@ class Module:
         for name, entry in entries.items():
             symbols, sizes = _placed(entry.variables + [v for v in outer if v.name not in fixed])
             decoder = Decoder(entry, fixed | symbols)
-            code = flow.arrange(decoder.code)
+            code = native.pack(flow.arrange(decoder.code))
             params = [(symbols[v.name][1], v.size) for v in entry.variables if v.space == "param"]
-            self._kernels[name] = _Kernel(decoder, (native.Instruction * len(code))(*code), params, sizes)
+            shape_rows = [decoder.rows.get(register, native.C["SINK"]) for register in LAUNCH_REGISTERS]
+            self._kernels[name] = _Kernel(code, _words(decoder.initial), shape_rows, params, sizes)
 
     def launch(
         self,
@@ -73,6 +90,8 @@ class Module:
         params: Sequence[Any],
         buffers: Iterable[Any] = (),
         *,
+        read_only: Iterable[Any] = (),
+        check_races: bool = True,
         shared_bytes: int = 0,
         rejoin: Rejoin = "earliest",
         seed: int = 0,
@@ -82,7 +101,9 @@ class Module:
         """A parameter is an int, a float, the bytes of a struct, or a buffer, which stands for its address.
 
         A buffer is a contiguous CPU tensor, or anything writable with the buffer protocol. Global
-        memory is those among `params` and `buffers`. `limit` is the most instructions for one warp.
+        memory is those among `params`, `buffers` and `read_only`. A store to one in `read_only` is an
+        error, and loads from those are quicker. `check_races=False` turns off the checks for races and
+        for reads of unwritten shared memory. `limit` is the most instructions for one warp.
         """
         if entry not in self._kernels:
             raise PtxError(f"There is no entry {entry}, only {', '.join(self._kernels)}.")
@@ -95,50 +116,45 @@ class Module:
             )
         if len(params) != len(kernel.params):
             raise PtxError(f"{entry} takes {len(kernel.params)} parameters, not {len(params)}.")
-        packed = allocate(sizes.get("param", 0))
+        packed = bytearray(sizes.get("param", 0))
         for (at, size), value in zip(kernel.params, params):
-            packed[at : at + size] = _bytes_of(value, size)
-        passed = [value for value in params if not isinstance(value, int | float | bytes)]
-        ranges = _words(_merged([*passed, *buffers, self._memory["global"]]))
-        initial = _words(kernel.decoder.initial)
-        for name, value in zip(LAUNCH_REGISTERS, shapes):
-            initial[kernel.decoder.rows.get(name, native.C["SINK"])] = value
-        tallies, totals, line = (native.Tally * len(kernel.code))(), native.Totals(), ctypes.c_int64()
+            memoryview(packed)[at : at + size] = _bytes_of(value, size)
+        passed = [value for value in params if not isinstance(value, (int, float, bytes))]
+        fixed = [*map(_extent, read_only)]
+        extents = [*map(_extent, [*passed, *buffers, self._memory["global"]]), *fixed]
+        ranges, fixed_ranges = _words(_merged(extents)), _words(_merged(fixed))
 
-        pointed = {"code": kernel.code, "tallies": tallies, "initial": initial, "ranges": ranges}
-        pointed |= {"params": packed, "constants": self._memory["const"]}
-        launch = native.Launch(**{name: ctypes.addressof(memory) for name, memory in pointed.items()})
-        launch.grid[:], launch.block[:] = shapes[:3], shapes[3:]
-        launch.rows, launch.range_count = len(initial), len(ranges) // 2
+        launch, totals = native.Launch(), native.Totals()
+        launch.code, launch.code_size = ctypes.addressof(kernel.code), len(kernel.code)
+        launch.initial, launch.rows = _address(kernel.initial), len(kernel.initial)
+        launch.params, launch.constants = _address(packed), ctypes.addressof(self._memory["const"])
+        launch.ranges, launch.range_count = _address(ranges), len(ranges) // 2
+        launch.read_only, launch.read_only_count = _address(fixed_ranges), len(fixed_ranges) // 2
+        launch.grid[:], launch.block[:], launch.check_races = shapes[:3], shapes[3:], check_races
         launch.seed, launch.rejoin, launch.limit = seed, native.C[rejoin.upper()], limit
         launch.sms, launch.miss_latency = gpu.sms, gpu.l2_latency - cost.L1_LATENCY
         for space, size in sizes.items():
             launch.sizes[native.C[space.upper()]] = size
-        if problem := native.library().run(*map(ctypes.byref, (launch, totals, line))):
-            raise PtxError(f"{entry}, line {line.value}: {problem.decode()}: {self._line(line.value)}")
+        with _running:
+            for row, value in zip(kernel.shape_rows, shapes):
+                kernel.initial[row] = value
+            if problem := native.library().run(ctypes.byref(launch), ctypes.byref(totals)):
+                line, other = launch.lines
+                message = f"{entry}, line {line}: {problem.decode()}: {_line(self._text, line)}"
+                raise PtxError(message + (f" (line {other}: {_line(self._text, other)})" if other else ""))
+            tallies = ctypes.string_at(launch.tallies, launch.tally_count * ctypes.sizeof(native.Tally))
+        counters = Counters(**{name: getattr(totals, name) for name, *_ in totals._fields_})
+        return Result(counters, tallies, self._text)
 
-        ran = [(step, tally) for step, tally in zip(kernel.code, tallies) if tally.issued]
-        lines = [
-            Line(step.line, self._line(step.line), tally.issued, tally.lanes, tally.sectors, tally.conflicts)
-            for step, tally in ran
-            if step.counted
-        ]
-        counters = Counters(
-            warp_instructions=sum(line.warp_instructions for line in lines),
-            thread_instructions=sum(line.thread_instructions for line in lines),
-            issue_slots=sum(step.clocks * tally.issued for step, tally in ran),
-            **{name: getattr(totals, name) for name, *_ in totals._fields_},
-        )
-        return Result(counters, sorted(lines))
 
-    def _line(self, number: int) -> str:
-        return " ".join(self._text[number - 1].split())
+def _line(text: list[str], number: int) -> str:
+    return " ".join(text[number - 1].split())
 
 
 def allocate(size: int) -> Any:
     """Zeroed bytes, aligned as the driver aligns them, with a gap after them that no other buffer has."""
-    memory = ctypes.create_string_buffer(size + 1024)
-    return (ctypes.c_ubyte * size).from_buffer(memory, -ctypes.addressof(memory) % 512)
+    memory = bytearray(size + 1024)
+    return (ctypes.c_ubyte * size).from_buffer(memory, -_address(memory) % 512)
 
 
 def _placed(variables: list[Variable]) -> tuple[dict[str, tuple[str, int]], dict[str, int]]:
@@ -155,22 +171,28 @@ def _three(shape: Shape) -> tuple[int, ...]:
 
 
 def _words(values: list[int]) -> Any:
-    return (ctypes.c_uint64 * len(values))(*values)
+    return array("Q", values)
+
+
+def _address(buffer: Any) -> int:
+    return ctypes.addressof((ctypes.c_ubyte * 0).from_buffer(buffer))
 
 
 def _extent(buffer: Any) -> tuple[int, int]:
     if hasattr(buffer, "data_ptr"):
         if not (buffer.is_cpu and buffer.is_contiguous()):
             raise PtxError("A tensor must be contiguous, and on the CPU.")
-        return buffer.data_ptr(), buffer.data_ptr() + buffer.nbytes
-    start = ctypes.addressof((ctypes.c_ubyte * 0).from_buffer(buffer))
+        return (start := buffer.data_ptr()), start + buffer.nbytes
+    start = _address(buffer)
     return start, start + memoryview(buffer).nbytes
 
 
-def _merged(buffers: list[Any]) -> list[int]:
+def _merged(extents: list[tuple[int, int]]) -> list[int]:
     """Starts and ends in order, with overlapping views joined."""
     edges = [0, 0]
-    for start, end in sorted(map(_extent, buffers)):
+    for start, end in sorted(extents):
+        if start == end:
+            continue
         if start < edges[-1]:
             edges[-1] = max(edges[-1], end)
         else:

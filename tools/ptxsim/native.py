@@ -3,23 +3,26 @@
 import ctypes
 import functools
 import hashlib
+import operator
 import os
 import platform
 import re
 import shutil
+import struct
 import subprocess
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 _HERE = Path(__file__).parent
-_CORE = (_HERE / "core.c").read_text()
+_DECLARATIONS = (_HERE / "state.h").read_text()
 _FLAGS = ["-O3", "-march=native", "-fno-strict-aliasing", "-ffp-contract=off", "-frounding-math"]
 
 
 def _constants() -> dict[str, int]:
     found = {}
-    for body in re.findall(r"enum \w+ \{(.*?)\}", _CORE, re.S):
+    for body in re.findall(r"enum \w+ \{(.*?)\}", _DECLARATIONS, re.S):
         value = -1
         for name, given in re.findall(r"(\w+)(?: = (\d+))?", body):
             found[name] = value = int(given) if given else value + 1
@@ -27,7 +30,7 @@ def _constants() -> dict[str, int]:
 
 
 def _structure(name: str) -> type[ctypes.Structure]:
-    body = re.findall(rf"typedef struct \{{([^}}]*)\}} {name};", _CORE)[0].replace("i64", "")
+    body = re.findall(rf"typedef struct \{{([^}}]*)\}} {name};", _DECLARATIONS)[0].replace("i64", "")
     members = re.findall(r"(\w+)(?:\[(\d+)\])?", body)
     fields = [(field, ctypes.c_int64 * int(size) if size else ctypes.c_int64) for field, size in members]
     return type(name, (ctypes.Structure,), {"_fields_": fields})
@@ -37,9 +40,44 @@ C = _constants()
 Instruction, Tally, Totals, Launch = map(_structure, ("Instruction", "Tally", "Totals", "Launch"))
 
 
-def instruction(op: str, **fields: int) -> Any:
-    """Its results are thrown away and its sources are zero, until they are set."""
-    return Instruction(op=C[op], d=(C["SINK"],) * 4, **fields)
+@dataclass(slots=True)
+class Step:
+    """An Instruction while it is decoded, which is far quicker to make than a ctypes struct.
+
+    `d` are the rows of its results and `s` of its sources. Until they are set, results are thrown
+    away and sources are zero.
+    """
+
+    op: int
+    line: int = 0
+    counted: int = 0
+    guard: int = 0
+    negated: int = 0
+    bits: int = 0
+    is_signed: int = 0
+    to_bits: int = 0
+    to_signed: int = 0
+    mode: int = 0
+    flags: int = 0
+    space: int = 0
+    count: int = 0
+    offset: int = 0
+    target: int = 0
+    join: int = 0
+    clocks: int = 0
+    latency: int = 0
+    d: tuple[int, ...] = (C["SINK"],) * 4
+    s: tuple[int, ...] = (C["ZERO"],) * 5
+
+
+def pack(steps: list[Step]) -> Any:
+    """An array of the core's Instruction."""
+    scalars = operator.attrgetter(
+        *(name for name, kind, *_ in Instruction._fields_ if kind is ctypes.c_int64)
+    )
+    layout = struct.Struct(f"{ctypes.sizeof(Instruction) // 8}q")
+    packed = bytearray().join([layout.pack(*scalars(step), *step.d, *step.s) for step in steps])
+    return (Instruction * len(steps)).from_buffer(packed)
 
 
 def _compiler() -> str | None:
