@@ -7,6 +7,7 @@ from . import cost
 from .native import C, Step
 from .parser import Entry, PtxError, Statement, literal
 
+Symbols = dict[str, tuple[str, int]]  # Each variable's space, and its address there.
 POISON = 0xA5A5A5A5A5A5A5A5
 LAUNCH_REGISTERS = [f"%{name}.{axis}" for name in ("nctaid", "ntid") for axis in "xyz"]
 
@@ -40,7 +41,7 @@ _HINTS = re.compile(
 class Decoder:
     """`code` is an entry's instructions in their written order; `initial`, each row's first value."""
 
-    def __init__(self, entry: Entry, symbols: dict[str, tuple[str, int]]) -> None:
+    def __init__(self, name: str, entry: Entry, symbols: Symbols) -> None:
         self.entry, self.symbols = entry, symbols
         self.rows: dict[str | int, int] = {"_": C["SINK"], 0: C["ZERO"], **_FIXED}
         self.initial = [0] * C["FIXED_ROWS"]
@@ -52,7 +53,7 @@ class Decoder:
                 self._decode(statement)
             except ValueError as error:
                 text = f"{statement.opcode} {', '.join(statement.operands)}"
-                raise PtxError(f"line {statement.line}: {error}: {text}") from None
+                raise PtxError(f"{name}, line {statement.line}: {error}: {text}") from None
             self.code[starts[-1]].counted = 1
         starts.append(len(self.code))
         self.code.append(Step(C["EXIT"]))
@@ -211,6 +212,7 @@ class Decoder:
         base, offset = found[1], int(found[2] or "0", 0)
         space = C[(self._take(*_SPACES) or self.symbols.get(base, ("generic",))[0]).upper()]
         flags = C["ATOMIC"] if self._take("volatile", "relaxed", "acquire", "release") else 0
+        flags |= self._flags({"nc": C["NONCOHERENT"]})
         self.op_fence(emit=False)
         self._emit(
             op, results, [base, *values], space=space, count=count, offset=offset, mode=mode, flags=flags

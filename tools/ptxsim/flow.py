@@ -36,7 +36,7 @@ def arrange(code: list[Step]) -> list[Step]:
     for block, following in pairwise([*_nested(order, predecessors), None]):
         places[block] = len(result)
         if block < 0:
-            result.append(Step(_BRA, target=~block))
+            result.append(Step(_BRA, code[~block].line, target=~block))
             continue
         result += code[block : stops[block]]
         if result[-1].op == _BRA:
@@ -44,7 +44,8 @@ def arrange(code: list[Step]) -> list[Step]:
             if result[-1].target in places:
                 result[-1].target = ~result[-1].target
         if block in falls and falls[block] != following:
-            result.append(Step(_BRA, target=~falls[block] if falls[block] in places else falls[block]))
+            target = ~falls[block] if falls[block] in places else falls[block]
+            result.append(Step(_BRA, result[-1].line, target=target))
     joins = _post_dominators(order, successors)
     for step in result:
         if step.op == _BRA:

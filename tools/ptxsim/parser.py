@@ -32,13 +32,15 @@ class Entry:
     statements: list[Statement] = field(default_factory=list)
     labels: dict[str, int] = field(default_factory=dict)  # To an index in `statements`.
     jump_tables: dict[str, list[str]] = field(default_factory=dict)
+    bounds: dict[str, tuple[int, ...]] = field(default_factory=dict)  # Of .maxntid and .reqntid.
 
 
 _COMMENT = re.compile(r'//[^\n]*|/\*.*?\*/|"[^"\n]*"', re.S)
 _PART = re.compile(
     r"""\s*(?:
       (?P<ignored> \.(?:version|target|file|loc)\b[^\n]* | \.address_size\s+64 | \.pragma[^;]*;
-                 | \.section[^{]*\{[^}]*\} | \.(?:maxntid|reqntid|minnctapersm|maxnreg)[\s\d,]+ )
+                 | \.section[^{]*\{[^}]*\} | \.(?:minnctapersm|maxnreg)\s+\d+ )
+    | \.(?P<bound>maxntid|reqntid) (?P<shape>[\s\d,]+)
     | (?:\.(?:visible|weak)\s+)? \.entry\s+ (?P<entry>[\w$]+) \s* (?:\((?P<params>[^)]*)\))?
     | (?P<brace>[{}])
     | (?P<label>[\w$]+)\s*:(?!:) (?:\s*\.branchtargets(?P<targets>[^;]*);)?
@@ -87,6 +89,8 @@ def parse(ptx: str) -> tuple[dict[str, Entry], list[Variable]]:
                 entry.variables += [
                     _variable(p.strip()) for p in (part["params"] or "").split(",") if p.strip()
                 ]
+            elif part["bound"]:
+                entry.bounds[part["bound"]] = tuple(map(int, part["shape"].split(",")))
             elif part["brace"] == "{":
                 scopes.append({})
             elif part["brace"]:

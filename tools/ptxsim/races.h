@@ -74,14 +74,15 @@ INLINE int conflict(u32 site, u32 other) { return (site | other) & IS_WRITE && !
 
 static u32 thread_of(u32 site, u32 lanes) { return 32 * WARP_OF(site) + __builtin_ctz(lanes); }
 
-static _Noreturn void race(Access earlier, u32 lanes, Visit v) {
+/* Fails, unless a read of unwritten memory is waiting to be reported. Then only a race on that same
+ * byte takes its place, since a race names the write that came too late. */
+static void race(Access earlier, u32 lanes, Visit v) {
     static const char *const kinds[] = {"a read", "a write", "an atomic read", "an atomic write"};
     const int size = current->bits / 8 * current->count;
+    if (message[0] && !(v.space == SHARED && (v.at ^ unwritten_byte) < (u64)size)) return;
     u64 block = begun_count - 1;
     while (begun[block].epoch > earlier.epoch) block--;
-    /* A read that came too early is better reported as a race, which names the write too. */
-    if (message[0] && !(v.space == SHARED && (v.at ^ unwritten_byte) < (u64)size)) longjmp(failure, 1);
-    message[0] = 0, launch.lines[1] = code[earlier.site >> PC_SHIFT].line;
+    message[0] = 0, launch.lines[1] = code[earlier.site >> PC_SHIFT].line, blame(v.space, v.at);
     fail("data race on %s memory at %#lx: %s at line %ld by thread %u of block %u is not ordered with %s by thread %u",
          space_names[v.space], v.at, kinds[earlier.site & KIND], launch.lines[1], thread_of(earlier.site, lanes),
          begun[block].number, kinds[v.access.site & KIND], thread_of(v.access.site, v.access.lanes));
@@ -92,6 +93,16 @@ static void read_unwritten(Visit v) {
     if (message[0]) return;
     unwritten_byte = v.at, launch.limit = LEAST(launch.limit, warps[WARP_OF(v.access.site)].instructions + (1 << 20));
     fail_later("thread %u reads shared memory at %#lx that nothing wrote", thread_of(v.access.site, v.access.lanes), v.at);
+}
+
+/* ld.global.nc reads through a cache that no write updates, so not even a barrier makes it safe. */
+static void check_noncoherent(const Cell *cell, Visit v) {
+    Access write = cell->write.epoch ? cell->write : cell->others;
+    while (!(write.site & IS_WRITE) && write.next) write = spilled[write.next];
+    if (!(write.site & IS_WRITE) || message[0]) return;
+    launch.lines[1] = code[write.site >> PC_SHIFT].line, blame(GLOBAL, v.at);
+    fail("thread %u reads global memory at %#lx with .nc, but thread %u wrote it in this launch",
+         thread_of(v.access.site, v.access.lanes), v.at, thread_of(write.site, write.lanes));
 }
 
 INLINE u32 check(Access earlier, Visit v) {
@@ -132,7 +143,7 @@ static void add_to_list(Cell *cell, Visit v) {
 INLINE void visit_to_write(Cell *cell, Visit v) {
     check(cell->others, v);
     for (Access earlier = cell->others; earlier.next;) check(earlier = unspill(earlier.next), v);
-    *cell = (Cell){v.access};
+    *cell = (Cell){.write = v.access};
 }
 
 /* The usual cases of add_to_list, without taking the list apart. */
@@ -151,7 +162,7 @@ INLINE void visit_request(const Warp *w, const Instruction *in, u64 space, int i
                           u32 lanes, u32 skipped) {
     const u32 kind = (in->op != LD) * IS_WRITE | (in->op == ATOM || in->flags & ATOMIC) * IS_ATOMIC;
     const u64 size = in->bits / 8 * in->count, shift = __builtin_ctz(size), reads = in->op != ST;
-    Visit v = {{w->epoch, SITE(in - code, w - warps, kind)}, w->synced, space == SHARED ? block_epoch : 1, space};
+    Visit v = {{w->epoch, SITE(in - code, w - warps, kind), 0, 0}, w->synced, space == SHARED ? block_epoch : 1, space, 0};
     Page page = 0;
     u64 page_number = ~0ul;
     LANES_IN(l, lanes) {
@@ -166,6 +177,7 @@ INLINE void visit_request(const Warp *w, const Instruction *in, u64 space, int i
             else if (space == SHARED) cell->write = v.access; /* An atomic store counts as a first write too. */
             if (is_plain_write) visit_to_write(cell, v);
             else visit_to_add(cell, v);
+            if (space == GLOBAL && !is_plain_write && in->flags & NONCOHERENT) check_noncoherent(cell, v);
         }
     }
 }

@@ -28,7 +28,9 @@ enum Op {
     LD, ST, ATOM, SHFL, VOTE, MATCH, REDUX, SYNCWARP, BAR, BRA, EXIT, TRAP, NOP
 };
 enum Mode { UP = 100, DOWN, BFLY, IDX, ALL, ANY, UNI, BALLOT, EXCH, CAS, INC, DEC };
-enum Flag { LEFT = 1, CLAMP = 2, SHIFTAMT = 4, FTZ = 8, SAT = 16, RZ = 32, RM = 64, RP = 128, ATOMIC = 256 };
+enum Flag {
+    LEFT = 1, CLAMP = 2, SHIFTAMT = 4, FTZ = 8, SAT = 16, RZ = 32, RM = 64, RP = 128, ATOMIC = 256, NONCOHERENT = 512
+};
 enum Relation { LESS = 1, EQUAL = 2, GREATER = 4, UNORDERED = 8 };
 enum Space { GENERIC, GLOBAL, SHARED, LOCAL, PARAM, CONST, SPACES, WINDOW_SHIFT = 56 };
 enum Rejoin { EARLIEST, POST_DOMINATOR, NEVER };
@@ -55,11 +57,11 @@ typedef struct {
     i64 warp_clocks, longest_clocks, longest_instructions, longest_loads;
 } Totals;
 
-/* The last row is the answer: what each line that ran did, or the lines of a fault. */
+/* The last row is the answer: what each line that ran did, or the lines and the global address of a fault. */
 typedef struct {
     i64 code, code_size, rows, initial, grid[3], block[3], sizes[6], params, constants;
     i64 ranges, range_count, read_only, read_only_count, check_races, seed, rejoin, limit, sms, miss_latency;
-    i64 tallies, tally_count, lines[2];
+    i64 tallies, tally_count, lines[2], address;
 } Launch;
 
 /* A point in a warp's life, as a clock and as the length of its chain of dependent global loads. */
@@ -110,6 +112,11 @@ static void report(const char *format, va_list arguments) {
     int size = vsnprintf(message, 250, format, arguments);
     snprintf(message + size, 50, ", in block %lu", block_number);
     launch.lines[0] = current->line;
+}
+
+/* Notes where the fault that is about to be reported lies, so that Python can name the buffer. */
+static void blame(u64 space, u64 at) {
+    if (!message[0] && space == GLOBAL) launch.address = at;
 }
 
 static void fail_later(const char *format, ...) {

@@ -71,6 +71,8 @@ static void exchange(Warp *w, const Instruction *in, u32 lanes) {
 /* Called when no lane can move. Opens the barrier, or fails; returns 0 once the block has ended. */
 static int open_barrier(int count) {
     i64 waiting = 0, yes = 0, number = -1;
+    const Instruction *first = NULL;
+    u32 first_thread = 0;
     Time last = {0};
     if (message[0]) longjmp(failure, 1);
     for (Warp *w = warps; w < warps + count; w++)
@@ -81,9 +83,13 @@ static int open_barrier(int count) {
         }
     for (Warp *w = warps; w < warps + count; w++)
         LANES_IN(l, w->at_barrier) {
-            const Instruction *in = current = &code[w->pc[l]], *first = &code[w->pc[__builtin_ctz(w->at_barrier)]];
+            const Instruction *in = current = &code[w->pc[l]];
             i64 own = (u32)w->rows[in->s[0]][l];
-            if (in != first) fail("barrier deadlock: thread %u is here, but its warp is at line %ld", w->first_thread + l, first->line);
+            if (!first) first = in, first_thread = w->first_thread + l;
+            if (in != first) {
+                launch.lines[1] = first->line;
+                fail("barrier deadlock: thread %u waits here, but thread %u at line %ld", w->first_thread + l, first_thread, first->line);
+            }
             if (waiting++ && own != number) fail("barrier deadlock: threads wait at barriers %ld and %ld", own, number);
             number = own, yes += w->rows[in->s[1]][l] & 1, last = later(last, w->now);
         }
