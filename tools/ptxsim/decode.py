@@ -1,5 +1,6 @@
 """Statements to the core's instructions. An opcode or a modifier that is not understood is an error."""
 
+import functools
 import re
 from typing import Any
 
@@ -12,7 +13,8 @@ POISON = 0xA5A5A5A5A5A5A5A5
 LAUNCH_REGISTERS = [f"%{name}.{axis}" for name in ("nctaid", "ntid") for axis in "xyz"]
 
 _TYPE = re.compile(r"pred|[bus](?:8|16|32|64)|f32|f64")
-_FIXED = {
+_ADDRESS = re.compile(r"\[([^+]+)(?:\+(-?\w+))?\]")
+_FIXED: dict[str | int, int] = {
     f"%{name.lower()}".replace("id_", "id."): row
     for name, row in C.items()
     if re.fullmatch(r"(TID|CTAID|LANEMASK)_\w+|LANEID|WARPID|SMID", name)
@@ -63,10 +65,8 @@ class Decoder:
 
     def _decode(self, statement: Statement) -> None:
         self.statement = statement
-        self.name, *parts = statement.opcode.replace("::cta", "").split(".")
-        self.types = [part for part in parts if _TYPE.fullmatch(part)]
-        self.modifiers = [part for part in parts if part not in self.types]
-        self.kind, self.bits = _type(self.types[-1] if self.types else "b32")
+        self.name, self.types, modifiers, self.kind, self.bits = _split(statement.opcode)
+        self.modifiers = [*modifiers]
         method = getattr(self, f"op_{self.name}", None)
         if self.kind == "f" and self.name in _FLOAT:
             method = self._float
@@ -91,9 +91,11 @@ class Decoder:
         return self.rows[key]
 
     def _operand(self, text: str | int) -> int:
+        if text in self.rows:
+            return self.rows[text]
         if isinstance(text, int):
             return self._row(text % 2**64)
-        if text in self.rows or text in self.entry.registers or text in LAUNCH_REGISTERS or text[0] == "#":
+        if text in self.entry.registers or text in LAUNCH_REGISTERS or text[0] == "#":
             return self._row(text)
         if text[0] == "!":
             self._emit("NOT", ["#not"], [text[1:]], bits=1)
@@ -101,7 +103,7 @@ class Decoder:
         name, _, offset = text.partition("+")
         if name in self.symbols:
             return self._operand(self.symbols[name][1] + int(offset or "0", 0))
-        if not re.match(r"-?\d|WARP_SZ", text):
+        if text[0] not in "-0123456789" and text != "WARP_SZ":
             raise ValueError(f"unknown operand {text}")
         return self._row(32 if text == "WARP_SZ" else literal(text, self.bits * (self.kind == "f")))
 
@@ -115,17 +117,18 @@ class Decoder:
         return ""
 
     def _flags(self, known: dict[str, int]) -> int:
-        return sum(flag for name, flag in known.items() if self._take(name))
+        return sum(flag for name, flag in known.items() if self._take(name)) if self.modifiers else 0
 
     def _emit(self, op: str, results: list[str], sources: list[Any], **fields: int) -> None:
-        if any(name not in self.entry.registers and name[0] not in "#_" for name in results):
-            raise ValueError("the result is not a declared register")
-        guard = self.statement.guard
-        step = Step(C[op], is_signed=self.kind == "s", bits=fields.pop("bits", self.bits))
+        for name in results:
+            if name not in self.entry.registers and name[0] not in "#_":
+                raise ValueError("the result is not a declared register")
+        step = Step(C[op], self.statement.line, is_signed=self.kind == "s", bits=self.bits)
         for name, value in fields.items():
             setattr(step, name, value)
-        step.line, step.to_bits = self.statement.line, step.to_bits or step.bits
-        step.guard, step.negated = self._operand(guard.lstrip("!") or 0), guard.startswith("!")
+        step.to_bits = step.to_bits or step.bits
+        if guard := self.statement.guard:
+            step.guard, step.negated = self._operand(guard.lstrip("!")), guard.startswith("!")
         step.d = (*map(self._operand, results), *step.d[len(results) :])
         step.s = (*map(self._operand, sources), *step.s[len(sources) :])
         step.clocks, step.latency = cost.weigh(op, step)
@@ -205,7 +208,7 @@ class Decoder:
         self._emit("ISSPACE", [d], [a], bits=64, space=C[self._take(*_SPACES, required=True).upper()])
 
     def _access(self, op: str, results: list[str], address: str, values: list[str], mode: int = 0) -> None:
-        found = re.fullmatch(r"\[([^+]+)(?:\+(-?\w+))?\]", address)
+        found = _ADDRESS.fullmatch(address)
         count = int((self._take("v2", "v4") or "v1")[1])
         if not found or not self.types or (op != "ATOM" and len(results + values) != count):
             raise ValueError("unsupported type or address")
@@ -307,6 +310,15 @@ class Decoder:
         self._emit("TRAP" if self.name == "trap" else "EXIT", [], [])
 
     op_ret = op_trap = op_exit
+
+
+@functools.cache
+def _split(opcode: str) -> tuple[str, tuple[str, ...], tuple[str, ...], str, int]:
+    """The name, the types and the modifiers, and then the kind and the width of the last type."""
+    name, *parts = opcode.replace("::cta", "").split(".")
+    types = tuple(part for part in parts if _TYPE.fullmatch(part))
+    modifiers = tuple(part for part in parts if part not in types)
+    return name, types, modifiers, *_type(types[-1] if types else "b32")
 
 
 def _type(name: str) -> tuple[str, int]:

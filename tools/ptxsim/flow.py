@@ -33,7 +33,7 @@ def arrange(code: list[Step]) -> list[Step]:
 
     result: list[Step] = []
     places: dict[int, int] = {}
-    for block, following in pairwise([*_nested(order, predecessors), None]):
+    for block, following in pairwise([*_nested(order, predecessors), len(code)]):
         places[block] = len(result)
         if block < 0:
             result.append(Step(_BRA, code[~block].line, target=~block))
@@ -71,7 +71,7 @@ def _nested(order: list[int], predecessors: Graph) -> Iterator[int]:
     for head in order:
         if head not in left:
             continue
-        loop, pending = set(), [head]
+        loop, pending = set[int](), [head]
         while pending:
             found = left.intersection(predecessors[pending.pop()]) - loop
             loop |= found
@@ -86,7 +86,7 @@ def _nested(order: list[int], predecessors: Graph) -> Iterator[int]:
 def _post_dominators(order: list[int], successors: Graph) -> dict[int, int]:
     """The immediate one, for each block that has any. Sets of blocks are bit masks."""
     bits = {block: 1 << k for k, block in enumerate(order)}
-    after, before = dict.fromkeys(order, -1), {}
+    after, before = dict.fromkeys(order, -1), dict[int, int]()
     while after != before:
         before = dict(after)
         for block in reversed(order):

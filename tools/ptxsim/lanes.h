@@ -11,6 +11,10 @@ INLINE __m256i spread(u32 lanes, int k) {
 
 INLINE void write_row(Warp *w, i64 row, const u64 *restrict values, u64 lanes) {
     u64 *restrict to = w->rows[row];
+    if (lanes == UINT32_MAX) {
+        LANES(l) to[l] = values[l];
+        return;
+    }
 #ifdef __AVX2__
     __m256i bits = _mm256_sllv_epi64(_mm256_set1_epi64x(lanes << 32), _mm256_setr_epi64x(3, 2, 1, 0));
     __m256d *vectors = (__m256d *)to;

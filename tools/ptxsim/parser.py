@@ -1,5 +1,6 @@
 """PTX text to entries: their variables, and their statements with line numbers."""
 
+import functools
 import re
 import struct
 from dataclasses import dataclass, field
@@ -56,8 +57,12 @@ _VARIABLE = re.compile(
     re.X,
 )
 _NAME = re.compile(r"(?<![\w$.])[%a-zA-Z_$][\w$]*")
+_REGISTERS = re.compile(r"\.reg\s+\.(?:pred|[busf](?:8|16|32|64))\s+(.*)", re.S)
+_INSTRUCTION = re.compile(r"(?:@(\S+)\s+)?([\w.:]+)(.*)", re.S)
+_OPERAND = re.compile(r"\{.*?\}|[^,]+")
 
 
+@functools.lru_cache(maxsize=4096)
 def literal(text: str, float_bits: int = 0) -> int:
     """A number's bits. With `float_bits`, a double is narrowed as the instruction's type asks."""
     if re.fullmatch(r"0[fF][0-9a-fA-F]{8}|0[dD][0-9a-fA-F]{16}", text):
@@ -84,7 +89,9 @@ def parse(ptx: str) -> tuple[dict[str, Entry], list[Variable]]:
         try:
             if not part:
                 raise ValueError("cannot be read")
-            if part["entry"]:
+            if part["statement"]:
+                _add(entry, scopes, part["statement"].strip(), line)
+            elif part["entry"]:
                 entry = entries[part["entry"]] = Entry()
                 entry.variables += [
                     _variable(p.strip()) for p in (part["params"] or "").split(",") if p.strip()
@@ -99,10 +106,9 @@ def parse(ptx: str) -> tuple[dict[str, Entry], list[Variable]]:
             elif part["targets"]:
                 entry.jump_tables[part["label"]] = re.findall(r"[\w$]+", part["targets"])
             elif part["label"]:
-                if entry.labels.setdefault(part["label"], len(entry.statements)) != len(entry.statements):
+                index = len(entry.statements)
+                if entry.labels.setdefault(part["label"], index) != index:
                     raise ValueError("a label is used twice")
-            elif part["statement"]:
-                _add(entry, scopes, part["statement"].strip(), line)
         except (ValueError, IndexError) as error:
             raise PtxError(f"line {line}: {error}: {rest.splitlines()[0]}") from None
         at, line = end, line + rest.count("\n")
@@ -110,7 +116,7 @@ def parse(ptx: str) -> tuple[dict[str, Entry], list[Variable]]:
 
 
 def _add(entry: Entry, scopes: list[dict[str, str]], text: str, line: int) -> None:
-    if declared := re.fullmatch(r"\.reg\s+\.(?:pred|[busf](?:8|16|32|64))\s+(.*)", text, re.S):
+    if declared := _REGISTERS.fullmatch(text):
         for stem, count in re.findall(r"([%\w$]+)(?:<(\d+)>)?", declared[1]):
             for name in [f"{stem}{k}" for k in range(int(count))] if count else [stem]:
                 if len(scopes) > 1:
@@ -119,13 +125,13 @@ def _add(entry: Entry, scopes: list[dict[str, str]], text: str, line: int) -> No
     elif text.startswith("."):
         entry.variables.append(_variable(text))
     else:
-        found = re.fullmatch(r"(?:@(\S+)\s+)?([\w.:]+)(.*)", text, re.S)
+        found = _INSTRUCTION.fullmatch(text)
         if not found or not scopes:
             raise ValueError("cannot be read")
-        guard, opcode, operands = found[1] or "", found[2], re.sub(r"\s", "", found[3])
+        guard, opcode, operands = found[1] or "", found[2], "".join(found[3].split())
         for scope in reversed(scopes[1:]):
             guard, operands = (_NAME.sub(lambda m, s=scope: s.get(m[0], m[0]), t) for t in (guard, operands))
-        entry.statements.append(Statement(line, guard, opcode, re.findall(r"\{.*?\}|[^,]+", operands)))
+        entry.statements.append(Statement(line, guard, opcode, _OPERAND.findall(operands)))
 
 
 def _variable(text: str) -> Variable:

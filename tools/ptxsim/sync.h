@@ -20,6 +20,15 @@ static u32 open_warp_barriers(Warp *w) {
 static u32 gather(Warp *w, const Instruction *in, u32 arriving) {
     const u64 *masks = w->rows[in->s[3]];
     u32 pc = in - code, ready = 0;
+    if (arriving == UINT32_MAX) { /* The usual case: the whole warp, and each lane names the whole warp. */
+        u32 common = UINT32_MAX;
+        LANES(l) common &= w->wants[l] = masks[l];
+        if (common == UINT32_MAX) {
+            if (in->op == SYNCWARP) order_lanes(w, common);
+            park(w, common, pc + 1);
+            return common;
+        }
+    }
     LANES_IN(l, arriving) {
         w->wants[l] = masks[l];
         if (!(masks[l] >> l & 1)) fail("thread %u is not in its own mask %#x", w->first_thread + l, w->wants[l]);
@@ -46,24 +55,30 @@ static int shuffle_source(int mode, int lane, u64 b, u64 c) {
 static void exchange(Warp *w, const Instruction *in, u32 lanes) {
     const u64 *a = w->rows[in->s[0]], *b = w->rows[in->s[1]], *c = w->rows[in->s[2]];
     if (!lanes || in->op == SYNCWARP) return;
-    Row out = {0}, flag = {0};
-    u32 votes = true_lanes(a);
-    LANES_IN(l, lanes) {
-        u32 mask = w->wants[l] & w->live, yes = votes & mask;
-        if (in->op == SHFL) {
-            int from = shuffle_source(in->mode, l, b[l], c[l]);
+    const u32 live = w->live, mode = in->mode;
+    Row out, flag = {0};
+    if (in->op == SHFL) {
+        LANES(l) {
+            int from = shuffle_source(mode, l, b[l], c[l]);
             flag[l] = from >= 0;
-            out[l] = from < 0 ? a[l] : mask >> from & 1 ? a[from] : POISON * 0x01010101u;
-        } else if (in->op == VOTE) {
-            out[l] = in->mode == BALLOT ? yes : in->mode == ANY ? yes != 0 : yes == mask || (in->mode == UNI && !yes);
-        } else if (in->op == MATCH) {
-            LANES_IN(k, mask) out[l] |= (u64) !((a[k] ^ a[l]) & ones(in->bits)) << k;
-            flag[l] = out[l] == mask;
-            if (in->mode == ALL && !flag[l]) out[l] = 0;
-        } else if (in->op == REDUX) {
-            out[l] = a[l];
-            LANES_IN(k, mask & ~(1u << l)) out[l] = combine(in, out[l], a[k], 0);
+            out[l] = from < 0 ? a[l] : (w->wants[l] & live) >> from & 1 ? a[from] : POISON * 0x01010101u;
         }
+    } else if (in->op == VOTE) {
+        const u32 votes = true_lanes(a);
+        LANES(l) {
+            u32 mask = w->wants[l] & live, yes = votes & mask;
+            out[l] = mode == BALLOT ? yes : mode == ANY ? yes != 0 : (yes == mask) | ((mode == UNI) & !yes);
+        }
+    } else if (in->op == MATCH) {
+        u32 low[32], high[32];
+        LANES(l) low[l] = a[l], high[l] = in->bits == 64 ? a[l] >> 32 : 0;
+        LANES(l) {
+            u32 mask = w->wants[l] & live, peers = mask & lanes_equal(low, low[l]) & lanes_equal(high, high[l]);
+            flag[l] = peers == mask, out[l] = mode == ALL && peers != mask ? 0 : peers;
+        }
+    } else {
+        LANES(l) out[l] = a[l];
+        LANES_IN(l, lanes) LANES_IN(k, w->wants[l] & live & ~(1u << l)) out[l] = combine(in, out[l], a[k], 0);
     }
     write_row(w, in->d[0], out, lanes), write_row(w, in->d[1], flag, lanes);
 }

@@ -49,6 +49,10 @@ def test_shuffles_and_ballots():
         "shfl.sync.up.b32 _|%p1, %r0, 3, 0, -1; selp.b32 %r1, 1, 0, %p1;": lambda k: k >= 3,
         "setp.lt.u32 %p1, %r0, 5; vote.sync.ballot.b32 %r1, !%p1, -1;": lambda k: FULL - 31,
         "shr.u32 %r2, %r0, 2; match.any.sync.b32 %r1, %r2, -1;": lambda k: 15 << k // 4 * 4,
+        "mov.b64 %rd1, {0, %r0}; match.any.sync.b64 %r1, %rd1, -1;": lambda k: 1 << k,
+        "match.all.sync.b32 %r1, %r0, -1;": lambda k: 0,
+        "match.all.sync.b32 %r1, %ntid.x, -1;": lambda k: FULL,
+        "setp.lt.u32 %p1, %r0, 5; vote.sync.uni.pred %p1, %p1, -1; selp.b32 %r1, 1, 2, %p1;": lambda k: 2,
         "redux.sync.add.u32 %r1, %r0, -1;": lambda k: sum(range(32)),
     }.items():
         for rejoin in REJOINS:
