@@ -32,7 +32,8 @@ def lowered(function: Callable[..., Any], kinds: tuple[Any, ...]) -> Any:
     contexts = cpu_target.typing_context, cpu_target.target_context
     with global_compiler_lock, target_override("cpu"):
         library = contexts[1].codegen().create_library(function.__qualname__)
-        library._optimize_final_module = lambda: None  # It would vectorise for this CPU, whatever the target.
+        # Numba would optimise the IR and make machine code of it for this CPU, whatever the target.
+        library.finalize = library._optimize_functions = lambda *_: None
         return compiler.compile_extra(*contexts, function, kinds, None, flags, {}, library)
 
 

@@ -10,9 +10,9 @@ from numba import types
 from numba.extending import intrinsic
 
 from gputok.errors import DeviceError
-from gputok.runtime import calls, host, lanes  # noqa: F401  Importing `lanes` registers it.
+from gputok.runtime import calls, host, lanes, warp_lowering  # noqa: F401  Importing those registers them.
 from gputok.runtime import signature as layout
-from gputok.runtime.lowering import WORD, Pointer
+from gputok.runtime.lowering import WORD, Access, Pointer
 from gputok.runtime.signature import HEADER, METER, Signature
 
 # The driver compiles PTX for the oldest supported GPU to code for any later one.
@@ -53,24 +53,17 @@ declare i32 @body(ptr, ptr, ptr, i64)
 declare i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
 declare i32 @llvm.nvvm.read.ptx.sreg.ntid.x()
 declare i32 @llvm.nvvm.read.ptx.sreg.tid.x()
-define ptx_kernel void @{name}(i64 %items, {parameters}) "no-builtins" {{
+define ptx_kernel void @{name}({parameters}) convergent "no-builtins" {{
   %unused = alloca ptr
   %block = alloca [{words} x i64]
   {stores}
   %group32 = call i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
   %size32 = call i32 @llvm.nvvm.read.ptx.sreg.ntid.x()
   %thread32 = call i32 @llvm.nvvm.read.ptx.sreg.tid.x()
-  %group = zext i32 %group32 to i64
-  %size = zext i32 %size32 to i64
-  %thread = zext i32 %thread32 to i64
-  %first = mul i64 %group, %size
-  %item = add i64 %first, %thread
-  %wanted = icmp slt i64 %item, %items
-  br i1 %wanted, label %run, label %done
-run:
+  %first = mul nuw nsw i32 %group32, %size32
+  %item32 = add nuw nsw i32 %first, %thread32
+  %item = zext i32 %item32 to i64
   call i32 @body(ptr %unused, ptr %unused, ptr %block, i64 %item)
-  br label %done
-done:
   ret void
 }}
 """
@@ -84,12 +77,12 @@ def object_code(function: Callable[..., None], signature: Signature, checked: bo
     )
     entry = HOST_ENTRY.format(name=function.__name__, header=header, **vars(layout))
     machine = host.target_machine()
-    body = _body(function, signature, checked)
+    body = _body(function, signature, "checked" if checked else "plain")
     return bytes(machine.emit_object(_link(entry, body, function.__name__, machine)))
 
 
 def ptx(function: Callable[..., None], signature: Signature) -> bytes:
-    """PTX whose entry takes the number of items, then each flattened argument."""
+    """PTX whose entry takes each flattened argument. Each thread of the grid is an item."""
     kinds = ["i64" if leaf is int else "ptr" for leaf in layout.leaves(signature)]
     entry = CUDA_ENTRY.format(
         name=function.__name__,
@@ -104,7 +97,7 @@ def ptx(function: Callable[..., None], signature: Signature) -> bytes:
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(PTX_TRIPLE)
     machine = target.create_target_machine(cpu=PTX_GPU, features=PTX_VERSION, opt=3)
-    module = _link(entry, _body(function, signature, False), function.__name__, machine)
+    module = _link(entry, _body(function, signature, "cuda"), function.__name__, machine)
     return str(machine.emit_assembly(module)).encode()
 
 
@@ -119,6 +112,7 @@ def _link(entry: str, body: str, name: str, machine: Any) -> Any:
             value.linkage = "internal"
             if value.is_function and machine.triple == PTX_TRIPLE:
                 value.add_function_attribute("alwaysinline")
+                value.add_function_attribute("convergent")  # It may hold a barrier.
             elif (
                 value.is_function
                 and not any(b"alwaysinline" in a for a in value.attributes)
@@ -126,7 +120,7 @@ def _link(entry: str, body: str, name: str, machine: Any) -> Any:
             ):
                 value.add_function_attribute("noinline")
     options = llvm.create_pipeline_tuning_options(speed_level=3)
-    options.loop_vectorization = options.loop_unrolling = machine.triple != PTX_TRIPLE
+    options.loop_vectorization, options.loop_unrolling = machine.triple != PTX_TRIPLE, True
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
     module.verify()
@@ -137,10 +131,10 @@ def _link(entry: str, body: str, name: str, machine: Any) -> Any:
 
 
 @functools.cache
-def _body(function: Callable[..., None], signature: Signature, checked: bool) -> str:
+def _body(function: Callable[..., None], signature: Signature, access: Access) -> str:
     """IR that defines `body(result, exception, block, item)`, in Numba's calling convention."""
     calls.register_device_functions()
-    kind = _numba_type(signature, checked)
+    kind = _numba_type(signature, access)
 
     @intrinsic
     def unpack(typing: Any, block: Any) -> Any:
@@ -156,12 +150,12 @@ def _body(function: Callable[..., None], signature: Signature, checked: bool) ->
     return re.sub(f'@"?{re.escape(entry.fndesc.mangled_name)}"?\\(', "@body(", calls.linked(entry))
 
 
-def _numba_type(signature: Signature, checked: bool) -> Any:
+def _numba_type(signature: Signature, access: Access) -> Any:
     if signature is int:
         return types.int64
     if not isinstance(signature, tuple):
-        return Pointer(getattr(types, str(signature).removeprefix("torch.")), checked)
-    fields = [_numba_type(field, checked) for field in signature[1:]]
+        return Pointer(getattr(types, str(signature).removeprefix("torch.")), access)
+    fields = [_numba_type(field, access) for field in signature[1:]]
     return types.BaseTuple.from_types(fields, signature[0])
 
 

@@ -39,7 +39,10 @@ def outlined(function: Function) -> Function:
 
 
 def load_word(pointer: Ints, index: int) -> int:
-    """The eight bytes that start at `pointer[index]`, little-endian."""
+    """The eight bytes that start at `pointer[index]`, little-endian.
+
+    CUDA reads the two aligned words that hold them, so 16 bytes from there on must be in the buffer.
+    """
 
 
 def store_word(pointer: Ints, index: int, word: int) -> None:
@@ -122,7 +125,7 @@ def prefetch(pointer: Ints, index: int) -> None:
     """Starts fetching `pointer[index]` into the cache. Does nothing on CUDA."""
 
 
-def atomic_add(pointer: I64, index: int, amount: int) -> int:
+def atomic_add(pointer: Ints, index: int, amount: int) -> int:
     """Adds to `pointer[index]` and returns what it held before."""
 
 

@@ -6,7 +6,7 @@ Each body is target-neutral LLVM IR, so that one module serves the CPU and CUDA.
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from llvmlite import ir
 from numba import types
@@ -18,15 +18,20 @@ from gputok.runtime import language
 from gputok.runtime.signature import FAULTS, SINK
 
 BYTE, INT, WORD = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+Access = Literal["plain", "checked", "cuda", "relaxed"]
 
 
 class Pointer(types.Type):
-    """A raw pointer. A checked one also knows its length, and reports to a meter."""
+    """A raw pointer.
 
-    def __init__(self, dtype: Any, checked: bool) -> None:
-        self.dtype, self.checked = dtype, checked
+    A "checked" one also knows its length, and reports to a meter. A "cuda" one makes only aligned
+    accesses, and a "relaxed" one only atomic ones.
+    """
+
+    def __init__(self, dtype: Any, access: Access = "plain") -> None:
+        self.dtype, self.access, self.checked = dtype, access, access == "checked"
         self.loaded = types.float64 if isinstance(dtype, types.Float) else types.int64
-        super().__init__(f"{'Checked' if checked else ''}Pointer({dtype})")
+        super().__init__(f"{access.title()}Pointer({dtype})")
 
 
 @register_model(Pointer)
@@ -118,7 +123,10 @@ def lowers(function: Any, result: Any = types.int64, *first: Any) -> Callable[[A
 
 @lowers(operator.getitem, lambda base, _: base.loaded if isinstance(base, Pointer) else None, Pointer)
 def _load(call: Call) -> Any:
-    value = call.builder.load(call.address())
+    if call.pointer.access == "relaxed":
+        value = call.builder.load_atomic(call.address(), "monotonic", call.pointer.dtype.bitwidth // 8)
+    else:
+        value = call.builder.load(call.address())
     return call.context.cast(call.builder, value, call.pointer.dtype, call.pointer.loaded)
 
 
@@ -127,12 +135,22 @@ def _store(call: Call) -> None:
     given = call.signature.args[2]
     given = given if isinstance(given, types.Float) else types.int64
     value = call.context.cast(call.builder, call.arguments[2], given, call.pointer.dtype)
-    call.builder.store(value, call.address())
+    if call.pointer.access == "relaxed":
+        call.builder.store_atomic(value, call.address(), "monotonic", call.pointer.dtype.bitwidth // 8)
+    else:
+        call.builder.store(value, call.address())
 
 
 @lowers(language.load_word)
 def _load_word(call: Call) -> Any:
-    return call.builder.load(call.address(WORD), align=call.pointer.dtype.bitwidth // 8)
+    builder = call.builder
+    if call.pointer.access != "cuda":
+        return builder.load(call.address(WORD), align=call.pointer.dtype.bitwidth // 8)
+    address = call.address(BYTE)
+    past = builder.and_(builder.ptrtoint(address, WORD), WORD(7))
+    first = builder.bitcast(builder.gep(address, [builder.neg(past)]), WORD.as_pointer())
+    low, high = builder.load(first, align=8), builder.load(builder.gep(first, [WORD(1)]), align=8)
+    return call.llvm("llvm.fshr.i64", WORD, high, low, builder.shl(past, WORD(3)))
 
 
 @lowers(language.store_word, types.none)
@@ -220,14 +238,16 @@ def _prefetch(call: Call) -> None:
 
 @lowers(language.atomic_add)
 def _atomic_add(call: Call) -> Any:
-    return call.builder.atomic_rmw("add", call.address(), call.arguments[2], "monotonic")
+    amount = call.context.cast(call.builder, call.arguments[2], types.int64, call.pointer.dtype)
+    before = call.builder.atomic_rmw("add", call.address(), amount, "monotonic")
+    return call.context.cast(call.builder, before, call.pointer.dtype, types.int64)
 
 
 def _host_pointer(address: Any, width: Any) -> Pointer | None:
     if not isinstance(width, types.IntegerLiteral):
         return None
     kinds = {1: types.uint8, 2: types.uint16, 4: types.int32, 8: types.int64}
-    return Pointer(kinds[width.literal_value], checked=False)
+    return Pointer(kinds[width.literal_value])
 
 
 @lowers(language.host_memory, _host_pointer)
@@ -235,7 +255,7 @@ def _host_memory(call: Call) -> Any:
     return call.returned_pointer(call.builder.inttoptr(call.arguments[0], BYTE.as_pointer()))
 
 
-@lowers(language.local_ints, Pointer(types.int32, checked=False))
+@lowers(language.local_ints, Pointer(types.int32))
 def _local_ints(call: Call) -> Any:
     with call.builder.goto_entry_block():
         memory = call.builder.alloca(ir.ArrayType(INT, language.LOCAL_INTS))

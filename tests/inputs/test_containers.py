@@ -56,16 +56,16 @@ def test_strings_are_read_in_place():
 
 @pytest.mark.parametrize("family", trained.FAMILIES)
 @pytest.mark.parametrize(
-    ("backend", "tile", "chunk"),
+    ("backend", "chunk"),
     [
-        ("checked", 0, 500),
-        ("simulated", 64, None),
-        ("simulated", 192, 700),
-        ("cpu", 0, 300),
-        pytest.param("cuda", 0, 20_000, marks=CUDA.marks),
+        ("checked", 500),
+        ("simulated", None),
+        ("simulated", 7000),
+        ("cpu", 300),
+        pytest.param("cuda", 20_000, marks=CUDA.marks),
     ],
 )
-def test_tiles_and_chunks_change_nothing(family, backend, tile, chunk):
+def test_chunks_change_nothing(family, backend, chunk):
     texts = (
         TRICKY
         + odd_texts(100)
@@ -74,7 +74,7 @@ def test_tiles_and_chunks_change_nothing(family, backend, tile, chunk):
     )
     texts += ["ab" * 2000, "the" * 1500, "".join(random.Random(0).choices("abehlot", k=5000))]
     check = assert_like_sentencepiece if family.startswith("spm") else assert_like_tokenizers
-    check(on(backend, trained.load(family), tile, chunk), trained.reference(family), texts)
+    check(on(backend, trained.load(family), chunk), trained.reference(family), texts)
 
 
 def test_the_running_sum_of_sentencepiece_is_recentred(backend):
