@@ -6,17 +6,33 @@ from gputok import Tokenizer
 from gputok.backends.cpu.backend import CpuBackend
 from gputok.collate.encoder import Encoder
 from gputok.structures.tensors import CPU
+from tools import ptxsim
 from tools.checked import CheckedLauncher
+from tools.simulated_gpu import simulated
 
 
-def on(backend, tok, chunk=None):
-    """A twin on "cpu", "checked" (the CPU, with every access checked), "simulated" or "cuda"."""
-    twin = tok.to("cuda" if backend == "cuda" else "cpu")
-    if backend in ("checked", "simulated"):
+def on(backend, tok, chunk=None, **options):
+    """A twin on "cpu", "checked" (the CPU, with every access checked), "simulated" (PTX) or "cuda"."""
+    if backend == "simulated":
+        if not ptxsim.has_compiler():
+            pytest.skip("ptxsim needs a C compiler")
+        twin = simulated(tok, **options)
+    else:
+        twin = tok.to("cuda" if backend == "cuda" else "cpu")
+    if backend == "checked":
         twin._encoder = Encoder(CpuBackend(tok._encoder.backend.compiled, CheckedLauncher()), CPU)
+    if backend == "cuda":
+        twin._encoder.backend.host_weight = 0  # Small batches must reach the GPU too.
     if chunk:
-        twin._encoder.backend.chunk_weight = chunk
+        twin._encoder.backend.chunk_weight = twin._encoder.backend.slice_weight = chunk
     return twin
+
+
+def events(tok):
+    """What a simulated tokenizer has launched and read back since this was last called."""
+    log = tok._encoder.backend.gpu.events
+    taken, log[:] = list(log), []
+    return taken
 
 
 def twin_of(reference, backend="cpu", **options):

@@ -27,7 +27,7 @@ def encode_joined(backend: Backend, texts: Any, request: Request, frame: Frame, 
 
     def run(source: Source) -> Joined:
         if request.limit == NO_LIMIT and not (
-            backend.fits_one_run(source) or backend.pipeline.model.can_fail
+            backend.fits_one_run(source, request) or backend.pipeline.model.can_fail
         ):
             return backend.encode_in_parts(source, request, frame, dtype)
         with _encode(backend, source, request) as tokens:

@@ -16,9 +16,9 @@ def capacity_for(size: int) -> int:
     return min(-(-size // step) * step, MAX_STREAM_BYTES)
 
 
-def grown(capacity: int, size: int) -> int:
-    """The capacity to try after a stream of `size` bytes has outgrown this one."""
+def grown(capacity: int, size: int, wanted: int = 0) -> int:
+    """The capacity to try after `size` bytes have outgrown this one. `wanted` is their need, if known."""
     most = MAX_GROWTH * size + (1 << 16)
     if capacity >= most:
         raise UnsupportedError(f"The normalisers make this text over {MAX_GROWTH} times longer.")
-    return capacity_for(max(min(3 * capacity, most, MAX_STREAM_BYTES), capacity + 1))
+    return capacity_for(max(min(wanted or 3 * capacity, most, MAX_STREAM_BYTES), capacity + 1))

@@ -10,6 +10,9 @@ from gputok.backends import batches
 from gputok.backends.cpu.backend import CpuBackend
 from gputok.backends.cpu.collate import CpuCollator
 from gputok.backends.cpu.program import Launcher
+from gputok.backends.cuda.backend import CudaBackend
+from gputok.backends.cuda.collate import CudaCollator
+from gputok.backends.cuda.gpu import gpu_at
 from gputok.backends.interface import Backend, Collator
 from gputok.backends.request import Frame, Request
 from gputok.compile.compiled import Compiled
@@ -34,19 +37,24 @@ def resolve_device(device: Any) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
 
 
+def _runs_ptx(device: torch.device) -> bool:
+    """ROCm builds of torch also call their devices "cuda", but cannot run PTX."""
+    return device.type == "cuda" and not torch.version.hip
+
+
 def collator_for(device: torch.device) -> Collator:
-    return CpuCollator(Launcher())
+    return CudaCollator(gpu_at(device)) if _runs_ptx(device) else CpuCollator(Launcher())
 
 
 def backend_for(compiled: Compiled, device: torch.device) -> Backend:
     """If the GPU fails its check, warns and uses the CPU; unless GPUTOK_REQUIRE_CUDA is set."""
     host = CpuBackend(compiled)
-    if device.type != "cuda":
+    if not _runs_ptx(device):
         return host
     try:
-        engine = host
-        if _sample_ids(engine) == _sample_ids(host):
-            return engine
+        backend, expected = CudaBackend(gpu_at(device), host), _sample_ids(host)
+        if _sample_ids(backend) == expected == _sample_ids(backend):  # The second run replays a graph.
+            return backend
         problem = "they gave other ids than the CPU's"
     except DeviceError as error:
         problem = str(error)

@@ -49,7 +49,7 @@ class Backend(ABC):
         """The form in which this back end would rather read a `Text`."""
 
     @abstractmethod
-    def fits_one_run(self, source: Source) -> bool:
+    def fits_one_run(self, source: Source, request: Request) -> bool:
         """Whether a batch is small enough for `encode`."""
 
     @abstractmethod

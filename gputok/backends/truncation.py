@@ -16,14 +16,14 @@ _UNITS_PER_TOKEN = 6  # A first guess at the text that a truncated row needs; En
 
 def encode_whole(backend: Backend, source: Source, request: Request, frame: Frame) -> Tokens:
     """Tokenizes everything. A large batch keeps only what `frame` asks for, as it goes."""
-    if backend.fits_one_run(source):
+    if backend.fits_one_run(source, request):
         return backend.encode(source, request)
     return backend.encode_in_parts(source, request, frame, torch.int32).as_tokens()
 
 
 def encode_enough(backend: Backend, source: Source, request: Request) -> Tokens:
     """At least `request.limit` tokens of each row that has so many."""
-    if backend.fits_one_run(source):
+    if backend.fits_one_run(source, request):
         return backend.encode(source, request)
     if isinstance(source, HostRows) and _can_cut(backend, request):
         return _encode_cut(backend, source, request, _UNITS_PER_TOKEN * request.limit + 32)

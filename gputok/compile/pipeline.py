@@ -18,7 +18,7 @@ from gputok.models.piece_table import PieceTable
 from gputok.models.spans import Spans
 from gputok.models.wordlevel import build_wordlevel
 from gputok.models.wordpiece import build_wordpiece
-from gputok.runtime.signature import moved, named_tensors
+from gputok.runtime.signature import named_tensors
 from gputok.spec import WORD_MARK, AddedToken, BpeModel, Spec, Step, UnigramModel
 from gputok.stages import fragments
 from gputok.stages.added import AddedTokens, build_added
@@ -69,13 +69,14 @@ class Pipeline:
         """The model that draws its tokens at random, for a scratch of so many cells."""
         return BpeDropout(self.model.tables, settings, buffer(2 * cells, torch.int64))
 
-    def to(self, device: torch.device) -> "Pipeline":
+    def with_tables(self, change: Callable[[Any], Any]) -> "Pipeline":
+        """`change` takes nested NamedTuples of tensors, as to another device."""
         return replace(
             self,
-            stages=tuple(moved(stage, device) for stage in self.stages),
-            added=moved(self.added, device),
-            model=moved(self.model, device),
-            pieces=moved(self.pieces, device),
+            stages=tuple(map(change, self.stages)),
+            added=change(self.added),
+            model=change(self.model),
+            pieces=change(self.pieces),
         )
 
     def tables(self) -> Iterator[tuple[str, torch.Tensor]]:

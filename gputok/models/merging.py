@@ -56,6 +56,9 @@ class Merges(NamedTuple):
         result = self.results[pair + 1]
         return result >> 32, result & 0xFFFFFFFF
 
+    def greatest_rank(self) -> int:
+        return int(self.results[-1]) >> 32 if len(self.results) > 1 else 0
+
     @device
     def merge(self, scratch: Scratch, base: int, count: int) -> int:
         """Merges the `count` symbols in `scratch` from `base` on, and returns how many are left."""

@@ -1,6 +1,9 @@
-"""UTF-8 in kernels. Only `valid_size` may be given bytes that have not been validated."""
+"""UTF-8 in kernels. Only the functions that check may be given bytes that have not been validated."""
 
-from gputok.runtime.language import U8, device, load_word, low_bits
+from gputok.runtime.language import U8, device, load_word, low_bits, shift_right, wrapping_add
+
+_EACH_BYTE = 0x0101010101010101
+_LOW_HALVES = 0x0F * _EACH_BYTE
 
 
 @device
@@ -78,3 +81,37 @@ def is_valid(data: U8, at: int, until: int, stop: int) -> bool:
             return False
         at += size
     return True
+
+
+@device
+def faults_in_word(before: int, word: int) -> int:
+    """Checks eight bytes at once, given the eight before. Returns zero if each may stand where it does.
+
+    Each test leaves its answer for a byte in that byte's top bit, so `word << 1` asks about bit 6.
+    """
+    one_back, two_back = word << 8 | shift_right(before, 56), word << 16 | shift_right(before, 48)
+    three_back = word << 24 | shift_right(before, 40)
+    after_lead = one_back & one_back << 1
+    is_due = after_lead | _has_top_bits(two_back, 3) | _has_top_bits(three_back, 4)
+    faults = is_due ^ word & ~(word << 1)
+    faults |= _has_top_bits(word, 2) & _are_zero(word & 0x3E * _EACH_BYTE)  # C0 and C1.
+    faults |= _has_top_bits(word, 4) & wrapping_add(word & _LOW_HALVES, 0x7B * _EACH_BYTE)  # F5 and above.
+    # After E0 and F0 the next byte may not be low, and after ED and F4 it may not be high.
+    lead, is_a0_up, is_90_up = one_back & 0x3F * _EACH_BYTE, word << 2, word << 2 | word << 3
+    narrow = _are_zero(lead ^ 0x20 * _EACH_BYTE) & ~is_a0_up | _are_zero(lead ^ 0x2D * _EACH_BYTE) & is_a0_up
+    narrow |= _are_zero(lead ^ 0x30 * _EACH_BYTE) & ~is_90_up | _are_zero(lead ^ 0x34 * _EACH_BYTE) & is_90_up
+    return (faults | after_lead & narrow) & ~(0x7F * _EACH_BYTE)
+
+
+@device
+def _has_top_bits(word: int, count: int) -> int:
+    found = word
+    for bit in range(1, count):
+        found &= word << bit
+    return found
+
+
+@device
+def _are_zero(word: int) -> int:
+    """For bytes below 0x80."""
+    return ~wrapping_add(word, 0x7F * _EACH_BYTE)

@@ -85,7 +85,7 @@ class CpuBackend(Backend):
             text.data, text.offsets, text.trusted if isinstance(text, TrustedText) else None
         )
 
-    def fits_one_run(self, source: Source) -> bool:
+    def fits_one_run(self, source: Source, request: Request) -> bool:
         assert isinstance(source, HostRows)
         return source.weight <= min(2 * _SMALLEST_CHUNK, self.chunk_weight)
 

@@ -1,0 +1,197 @@
+"""Runs the CUDA back end's real PTX in ptxsim, checks its ids, and ESTIMATES an H100's time.
+
+    python -m benchmarks.gpu_model --tokenizer tokenizer.json --texts texts.jsonl [--json]
+
+A sample of the texts, already on the device, is cut into as many slices as 64 MB would be. Each
+launch's counts are then scaled to 64 MB, except that its longest warp stays as it was. A torch
+operation counts as a launch that moves its tensors once, and every kernel of a graph as a launch.
+The host's own time, and its waits for the device, are not counted.
+
+    exact              the ids of the sample, and the padded batch, equal the reference's
+    gb_per_s           estimated for 64 MB of such text
+    batch_us           estimated for the first 64 texts, padded to 128
+    launches           for each slice
+    scratch_per_byte   the workspace's bytes for each byte of a slice
+"""
+
+import argparse
+import functools
+import gzip
+import itertools
+import json
+import math
+import random
+from pathlib import Path
+from typing import NamedTuple
+
+import sentencepiece
+import tokenizers
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from benchmarks.ptx import assemble, find_ptxas
+from gputok import Text, Tokenizer
+from gputok.backends.cuda.backend import SLICE_WEIGHT
+from gputok.collate import operator
+from tools import ptxsim
+from tools.simulated_gpu import Event, module_of, simulated, tensors_in
+
+LARGE, ROWS, WIDTH = 64e6, 64, 128
+SAMPLE_BYTES = 2_000_000
+# What an SM of an H100 has, and the shared memory that the system takes for each block.
+_REGISTERS, _SHARED_BYTES, _WARPS, _BLOCKS, _RESERVED = 1 << 16, 228 << 10, 64, 32, 1 << 10
+
+
+class Cost(NamedTuple):
+    name: str
+    counters: ptxsim.Counters
+    resident_warps: int = _WARPS
+    lines: tuple = ()
+
+    def estimate(self, scale=1.0):
+        return ptxsim.estimate(self.counters.scaled(scale), resident_warps=self.resident_warps)
+
+
+class TorchLaunches(TorchDispatchMode):
+    """Records each torch operation that would be a kernel or a copy on a GPU."""
+
+    def __init__(self, events):
+        super().__init__()
+        self.events = events
+
+    def __torch_dispatch__(self, op, types, arguments=(), options=None):
+        if op.namespace == "gputok":
+            with self:
+                return operator._encode_padded(*arguments)
+        result = op(*arguments, **options or {})
+        name = op.overloadpacket.__name__
+        if not op.is_view and "empty" not in name:
+            size = sum(tensor.nbytes for tensor in {*tensors_in((arguments, result))})
+            self.events.append(Cost("torch", ptxsim.Counters(distinct_sectors=-(-size // 32))))
+        return result
+
+
+@functools.cache
+def resident_warps(ptx, name, threads):
+    """How many warps an SM has registers and shared memory for. Without ptxas, each takes 64 registers."""
+    registers, warps = assemble(ptx).registers if find_ptxas() else 64, threads // 32
+    by_registers = 4 * (_REGISTERS // 4 // 32 // (-(-registers // 8) * 8)) // warps
+    by_memory = _SHARED_BYTES // (module_of(ptx).shared_bytes(name) + _RESERVED)
+    return warps * min(by_registers, by_memory, _BLOCKS, _WARPS // warps)
+
+
+def costs_of(tok, call):
+    """What a call launches, once earlier calls have set its workspace up; and its result."""
+    events = tok._encoder.backend.gpu.events
+    call()
+    events.clear()
+    with TorchLaunches(events):
+        result = call()
+    return [_cost(event) for event in events if isinstance(event, Cost) or event.launch], result
+
+
+def _cost(event):
+    if not isinstance(event, Event):
+        return event
+    first = event.launch.arguments[0].__name__
+    name = f"{event.name}({first})" if "rewrite" in event.name else event.name
+    warps = resident_warps(event.ptx, event.name, event.launch.threads)
+    return Cost(name, event.result.counters, warps, tuple(event.result.lines))
+
+
+def read(path):
+    return gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+
+
+def reference_ids(content, texts, limit=None):
+    if not content.lstrip().startswith(b"{"):
+        return [
+            ids[:limit] for ids in sentencepiece.SentencePieceProcessor(model_proto=content).encode(texts)
+        ]
+    reference = tokenizers.Tokenizer.from_buffer(content)
+    reference.no_padding()
+    reference.enable_truncation(limit) if limit else reference.no_truncation()
+    return [encoding.ids for encoding in reference.encode_batch_fast(texts)]
+
+
+def sample_of(texts, size):
+    """Texts drawn without regard to their order, again and again if need be, cut to `size` bytes in all."""
+    taken = []
+    for text in itertools.cycle(random.Random(0).sample(texts, len(texts))):
+        if size <= 0:
+            return taken
+        taken.append(text.encode()[: min(size, SAMPLE_BYTES // 16)].decode(errors="ignore"))
+        size -= len(taken[-1].encode()) + 1
+
+
+class Run(NamedTuple):
+    figures: dict
+    large: list[Cost]
+    size: int
+    small: list[Cost]
+
+
+def measure(content, texts, sample_bytes=SAMPLE_BYTES):
+    tok = simulated(Tokenizer.from_bytes(content, "cpu"), check_races=False)
+    backend, sample = tok._encoder.backend, sample_of(texts, sample_bytes)
+    first = Text.from_strings(texts[:ROWS])
+    small, batch = costs_of(tok, lambda: tok(first, padding="max_length", max_length=WIDTH, truncation=True))
+    padded = [ids[mask != 0].tolist() for ids, mask in zip(batch.input_ids, batch.attention_mask)]
+
+    text = Text.from_strings(sample)
+    size, weight = len(text.data), len(text.data) + len(text)
+    slices = math.ceil(LARGE * weight / size / SLICE_WEIGHT)
+    backend.slice_weight = -(-weight // slices)
+    large, rows = costs_of(tok, lambda: tok.encode_batch(text, dtype=torch.int32))
+    figures = {
+        "exact": rows.tolist() == reference_ids(content, sample)
+        and padded == reference_ids(content, texts[:ROWS], WIDTH),
+        "gb_per_s": round(LARGE / sum(cost.estimate(LARGE / size).seconds for cost in large) / 1e9, 1),
+        "batch_us": round(1e6 * sum(cost.estimate().seconds for cost in small), 1),
+        "launches": math.ceil(len(large) / slices),
+        "scratch_per_byte": round(backend.plain.idle[-1][1].scratch_bytes / (size / slices), 1),
+    }
+    return Run(figures, large, size, small)
+
+
+def print_kernels(run, lines=0):
+    print("| kernel | launches | issue slots/B | lanes | sectors/B | warps/SM ", end="")
+    print("| 64 MB: est. µs | bound | batch: est. µs |\n" + "|---" * 9 + "|")
+    for name in dict.fromkeys(cost.name for cost in (*run.large, *run.small)):
+        group = [cost for cost in run.large if cost.name == name]
+        total = sum((cost.counters for cost in group), ptxsim.Counters())
+        estimates = [cost.estimate(LARGE / run.size) for cost in group]
+        cells = [
+            *(name, len(group), f"{total.issue_slots / run.size:.2f}", f"{total.lane_efficiency:.0%}"),
+            f"{total.sectors / run.size:.2f}",
+            min((cost.resident_warps for cost in group), default=""),
+            f"{1e6 * sum(estimate.seconds for estimate in estimates):,.0f}",
+            max(estimates, key=lambda estimate: estimate.seconds).bound if estimates else "",
+            f"{1e6 * sum(cost.estimate().seconds for cost in run.small if cost.name == name):.1f}",
+        ]
+        print("|", " | ".join(map(str, cells)), "|")
+    for cost in run.large[: len(run.large) // 2]:
+        for line in sorted(cost.lines, key=lambda line: -line.sectors)[:lines]:
+            print(f"{cost.name}:{line.number}: {line.sectors / run.size:.2f} sectors/B: {line.text}")
+    print("\nESTIMATES for an H100, not measurements:", run.figures)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--tokenizer", type=Path, required=True, help="a tokenizer.json or a .model")
+    parser.add_argument("--texts", type=Path, required=True, help='JSON Lines with a "text" field')
+    parser.add_argument("--json", action="store_true", help="print one object, not the table of kernels")
+    parser.add_argument("--bytes", type=int, default=SAMPLE_BYTES, help="in the sample")
+    parser.add_argument("--lines", type=int, default=0, help="of PTX to show for each kernel")
+    options = parser.parse_args()
+    records = [json.loads(line) for line in read(options.texts).split(b"\n") if line.strip()]
+    texts = [record if isinstance(record, str) else record["text"] for record in records]
+    if not any(texts):
+        parser.error(f"{options.texts} has no text.")
+    run = measure(read(options.tokenizer), texts, options.bytes)
+    print(json.dumps(run.figures)) if options.json else print_kernels(run, options.lines)
+    return not run.figures["exact"]
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,163 @@
+"""Takes one slice of text through a pipeline: chooses its workspace, and runs again if that was too small."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import torch
+
+from gputok.backends.capacity import capacity_for, grown
+from gputok.backends.cuda.collate import checked_padding
+from gputok.backends.cuda.gpu import Gpu
+from gputok.backends.cuda.load import TextRows
+from gputok.backends.cuda.merging import build_warp_merger
+from gputok.backends.cuda.short_pieces import ONE_LANE_CLASSES, OneLane
+from gputok.backends.cuda.state import ARENA_USED, ARENA_USED_AGAIN, LONGEST, PEAK, SIZE_CLASSES, TOTAL
+from gputok.backends.cuda.workspace import Program, Room, Workspace
+from gputok.backends.layout import Matrix, new_matrix
+from gputok.backends.locations import locate_tokens
+from gputok.backends.request import BadText, Frame, Padding, Request, Tokens
+from gputok.compile.pipeline import Pipeline
+from gputok.errors import InvalidValueError
+from gputok.inputs.containers import BAD_OFFSETS
+from gputok.models.bpe import Bpe
+from gputok.models.randomness import random_settings
+from gputok.stages.stream import INVALID_OFFSETS, INVALID_TEXT, STATUS
+from gputok.structures.tensors import CPU
+
+_SMALL = 1 << 16  # A slice of fewer bytes gets room for nearly anything, and teaches nothing about the next.
+_SPARE = 1.05  # Room beyond what the last slice needed.
+_UNSYNCED_CAPACITY = 1 << 22
+_KEPT_BYTES = 1 << 30  # Of idle workspaces.
+
+
+class Slice(NamedTuple):
+    """Some rows of a `Text`, on the device."""
+
+    data: torch.Tensor
+    offsets: torch.Tensor
+    size: int  # At least the bytes of these rows.
+    position: int = 0  # In the whole batch, counting a byte more for each row.
+    trusted: torch.Tensor | None = None
+
+    @property
+    def rows(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def length(self) -> int:
+        """As a stream, with its ROW bytes."""
+        return self.size + self.rows + 1
+
+    def as_rows(self) -> TextRows:
+        trusted = self.data if self.trusted is None else self.trusted
+        return TextRows(self.data, self.offsets, trusted, self.rows, len(self.data), self.trusted is not None)
+
+
+class Runner:
+    def __init__(self, gpu: Gpu, host: Pipeline, blanks: torch.Tensor | None = None) -> None:
+        self._gpu, self._blanks = gpu, gpu.tables(blanks)
+        self.pipeline = host.with_tables(gpu.tables)
+        self.program = _program_for(host, self.pipeline)
+        # For each byte of the last large slice: the most bytes at any stage, and the cells of the arena.
+        self._growth, self._arena_share = min(host.growth, 1.25), 1 / 32
+        self.idle: list[tuple[Hashable, Workspace]] = []
+
+    def room_for(self, length: int, rows: int) -> Room:
+        if length < _SMALL:
+            return _roomy(capacity_for(int(length * min(self.pipeline.growth, 4))), rows)
+        capacity = capacity_for(int(length * min(self._growth * _SPARE, self.pipeline.growth)))
+        return Room(capacity, 1 << rows.bit_length(), capacity_for(int(length * self._arena_share * _SPARE)))
+
+    def run(self, text: Slice, request: Request, meanwhile: Callable[[], None] | None = None) -> Tokens:
+        """Reads back once, unless the text needs more room. `meanwhile` is called while the device works."""
+        room, samples = self.room_for(text.length, text.rows), request.sampling is not None
+        while True:
+            space, release = self._workspace(room, samples)
+            if request.sampling is not None:
+                settings = random_settings(request.sampling, request.seed, text.position)
+                space.random.copy_(torch.tensor(settings, device=CPU))
+            space.run(text.as_rows(), request.specials, space.summary)
+            if meanwhile:
+                meanwhile()
+                meanwhile = None
+            state = self._gpu.read(space.state)
+            if not state[STATUS]:
+                break
+            if state[STATUS] == INVALID_TEXT:
+                raise BadText
+            if state[STATUS] == INVALID_OFFSETS:
+                raise InvalidValueError(BAD_OFFSETS)
+            room = _larger(space.room, state, text.length)
+        if text.length >= _SMALL:
+            self._growth = max(state[PEAK] / text.length, 0.9 * self._growth)
+            self._arena_share = max(_cells_wanted(state) / text.length, 0.9 * self._arena_share, 1 / 32)
+        ids, offsets = space.output.ids[: state[TOTAL]], space.output.offsets[: text.rows + 1]
+        locations = locate_tokens(space.aligned, ids, self._blanks) if request.locates else None
+        return Tokens(ids, offsets, offsets[1:], text.rows, state[LONGEST], locations, release)
+
+    def run_padded(
+        self, text: Slice, specials: int, frame: Frame, padding: Padding
+    ) -> tuple[Matrix, torch.Tensor]:
+        """Never reads back, and so cannot run again. It takes all the room that is within reason."""
+        most = min(text.length * self.pipeline.growth, max(4 * text.length, _UNSYNCED_CAPACITY))
+        matrix, status = new_matrix(self._gpu.empty, text.rows, padding), self._gpu.empty(1, torch.int64)
+        space, release = self._workspace(_roomy(capacity_for(int(most)), text.rows), False)
+        ids, offsets, _ = space.output
+        with Tokens(ids, offsets, offsets[1:], text.rows, release=release) as tokens:
+            space.run(text.as_rows(), specials, checked_padding(tokens, frame, matrix, space.state, status))
+        return matrix, status
+
+    def _workspace(self, room: Room, samples: bool) -> tuple[Workspace, Callable[[], None] | None]:
+        """One last used on this stream, and the way to give it back. A caller's graph keeps its own."""
+        if self._gpu.is_capturing():
+            return Workspace(self._gpu, self.program, room, samples), None
+        key = samples, self._gpu.stream()
+        space = self._take_idle(key, room) or Workspace(self._gpu, self.program, room, samples)
+        return space, functools.partial(self._keep, key, space)
+
+    def _take_idle(self, key: Hashable, room: Room) -> Workspace | None:
+        """Launches cover a workspace's whole capacity, so one that is far too large will not do."""
+        for entry in list(self.idle):
+            capacity, rows, arena = entry[1].room
+            fits = (
+                room.capacity <= capacity <= 2 * room.capacity and room.rows <= rows and room.arena <= arena
+            )
+            if entry[0] == key and fits:
+                with contextlib.suppress(ValueError):  # Another thread was quicker.
+                    self.idle.remove(entry)
+                    return entry[1]
+        return None
+
+    def _keep(self, key: Hashable, space: Workspace) -> None:
+        self.idle.append((key, space))
+        while sum(idle.scratch_bytes for _, idle in list(self.idle)) > _KEPT_BYTES:
+            del self.idle[:1]
+
+
+def _program_for(host: Pipeline, pipeline: Pipeline) -> Program:
+    """An aligned run encodes every miss in the arena, which is the general way."""
+    model = pipeline.model.tables
+    if pipeline.aligned:
+        return Program(pipeline, None, 0)
+    if not isinstance(model, Bpe):
+        return Program(pipeline, OneLane(model), ONE_LANE_CLASSES)
+    merger = build_warp_merger(model, host.model.tables.merges.greatest_rank())
+    return Program(pipeline, merger, SIZE_CLASSES - 1 if merger else 0)
+
+
+def _roomy(capacity: int, rows: int) -> Room:
+    """Windows overlap, so they can need two cells for each byte."""
+    return Room(capacity, 1 << rows.bit_length(), 2 * capacity + (capacity >> 8))
+
+
+def _cells_wanted(state: list[int]) -> int:
+    return max(state[ARENA_USED], state[ARENA_USED_AGAIN])
+
+
+def _larger(room: Room, state: list[int], length: int) -> Room:
+    """The room to try after a run has overflowed. Its state says what it got as far as wanting."""
+    if state[PEAK] <= room.capacity:
+        return room._replace(arena=int(_cells_wanted(state) * _SPARE))
+    return room._replace(capacity=grown(room.capacity, length, int(state[PEAK] * _SPARE)))

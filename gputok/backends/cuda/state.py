@@ -1,0 +1,17 @@
+"""The words that describe a run, in device memory. The host reads them back at most once."""
+
+from gputok.stages.stream import STATUS
+
+SIZE_CLASSES = 9  # Of missed pieces: up to 8 bytes, up to 16, ... up to 1,024, and longer.
+
+(
+    MODE,  # How special tokens are treated.
+    ROWS,
+    PEAK,  # The longest that the stream was, or would have been if it had had room.
+    TOTAL,  # Tokens. This word and those after it start at zero.
+    LONGEST,  # Tokens in the longest row.
+    ARENA_USED,  # Cells that long pieces have asked for.
+    ARENA_USED_AGAIN,  # The same, by the kernel that encodes some pieces a second time.
+    MISSES,  # The length of each size class's queue.
+) = range(STATUS + 1, STATUS + 9)
+STATE_WORDS = MISSES + SIZE_CLASSES

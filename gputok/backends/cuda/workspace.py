@@ -1,0 +1,217 @@
+"""A pipeline's launches, bound to buffers of one capacity. One thread uses it at a time.
+
+Sizes stay in device memory, so the launches depend on the capacity alone, and a CUDA graph can
+replay them. Two pools of memory serve several kernels in turn:
+
+    first pool     the spare stream and the matchers' answers, then the slots
+    second pool    where each thread of a rewrite starts, then the queues, then the output
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from gputok.backends.cuda import driver, match
+from gputok.backends.cuda.added import find_added
+from gputok.backends.cuda.fragments import cut_fragments
+from gputok.backends.cuda.gpu import Gpu, Launch, launch_over
+from gputok.backends.cuda.load import TextRows, load_text, start_run
+from gputok.backends.cuda.long_pieces import Arena, Windows, encode_long, margin_for, mend_seams
+from gputok.backends.cuda.look_up import look_up
+from gputok.backends.cuda.queues import Queues, queue_cells
+from gputok.backends.cuda.rewrite import SHARE, count_rewrite, write_rewrite
+from gputok.backends.cuda.running_sum import follow_sums
+from gputok.backends.cuda.short_pieces import encode_short
+from gputok.backends.cuda.slots import Output, Slots, compact, count_tokens, summarise
+from gputok.backends.cuda.state import STATE_WORDS, TOTAL
+from gputok.backends.cuda.sums import GROUP, Sums
+from gputok.backends.cuda.tiles import STRETCH, THREADS, TILE
+from gputok.backends.locations import AlignedRun
+from gputok.compile.pipeline import Pipeline
+from gputok.models.model import new_scratch
+from gputok.models.piece_table import MAX_IDS
+from gputok.models.randomness import RANDOM_WORDS
+from gputok.models.spans import SPAN_WORDS
+from gputok.runtime.warp import WARP
+from gputok.stages.added import EXTENT_WORDS, Finder
+from gputok.stages.fragments import Fragmenter
+from gputok.stages.match import Matcher, Scanner
+from gputok.stages.stream import SLACK, Stream, new_stream
+
+_BYTES_PER_SHORT_WARP, _BYTES_PER_LONG_THREAD = 256, 64  # Of capacity, for the kernels that take misses.
+
+
+class Program(NamedTuple):
+    """A pipeline on the device, and how its misses are encoded."""
+
+    pipeline: Pipeline
+    worker: Any  # For `encode_short`.
+    short_classes: int
+
+
+class Room(NamedTuple):
+    """What a workspace can hold."""
+
+    capacity: int  # Bytes of text at any stage: a multiple of BLOCK_BYTES.
+    rows: int
+    arena: int  # Cells.
+
+
+class _Pool:
+    """Hands out the parts of one buffer, and can start again from its beginning."""
+
+    def __init__(self, memory: torch.Tensor) -> None:
+        self._memory, self._used = memory, 0
+
+    def take(self, count: int, dtype: torch.dtype) -> torch.Tensor:
+        start, size = self._used, count * dtype.itemsize
+        self._used += -(-size // 128) * 128
+        return self._memory[start : start + size].view(dtype)
+
+    def afresh(self) -> "_Pool":
+        return _Pool(self._memory)
+
+
+class Workspace:
+    def __init__(self, gpu: Gpu, program: Program, room: Room, samples: bool) -> None:
+        self._gpu, self._pipeline, self.room, self.scratch_bytes = gpu, program.pipeline, room, 0
+        self._tiles, capacity = room.capacity // TILE, room.capacity
+        self._launches: list[Launch] = []
+        self._graphs: dict[int, driver.Graph | None] = {}  # By the function that ends the run.
+        self._first = _Pool(self._buffer(4 * capacity + 8 * SLACK, torch.uint8))
+        self._second = _Pool(self._buffer(4 * queue_cells(capacity), torch.uint8))
+        self._block_sums = self._buffer(capacity // (SHARE * THREADS), torch.int64)
+        self._groups = -(-len(self._block_sums) // GROUP)
+        words = self._buffer(STATE_WORDS + self._groups * (len(program.pipeline.stages) + 1), torch.int64)
+        self.state, self._counters, self._free_words = words[:STATE_WORDS], words[TOTAL:], words[STATE_WORDS:]
+        self.random = self._buffer(RANDOM_WORDS, torch.int64)
+        self._extents: dict[int, torch.Tensor] = {}
+
+        stream = self._add_stages()
+        slots = self._add_model(program, stream, samples)
+        spans = self._buffer(SPAN_WORDS * capacity if stream.aligned else 1, torch.int32)
+        ids, offsets = (
+            self._second.afresh().take(capacity, torch.int32),
+            self._buffer(room.rows + 1, torch.int64),
+        )
+        self.output, self.aligned = (
+            Output(ids, offsets, spans),
+            AlignedRun(self._loaded, stream, self._extents, spans),
+        )
+        sums, starts = self._new_sums(), self._buffer(capacity // STRETCH, torch.int64)
+        self._add(self._tiles, count_tokens, stream, slots.ids, sums, starts)
+        self._add(self._tiles, compact, stream, slots, sums, starts, self.output)
+        self.summary = launch_over(room.rows, summarise, stream, offsets)
+        self._calls = list(map(gpu.prepare, self._launches))
+
+    def run(self, rows: TextRows, specials: int, last: Launch) -> None:
+        """From the second time that a run ends in the same kernel, it is one launch of a graph."""
+        gpu, loaded = self._gpu, self._loaded
+        start = gpu.prepare(
+            launch_over(1, start_run, rows, specials, loaded, self._counters, len(self._counters))
+        )
+        load, end = gpu.prepare(launch_over(self._tiles, load_text, rows, loaded)), gpu.prepare(last)
+        calls, key = [start, load, *self._calls, end], end.node.function
+        if key not in self._graphs:
+            self._graphs[key] = None
+            return gpu.context.launch(calls, gpu.stream())
+        graph = self._graphs[key] = self._graphs[key] or driver.Graph(gpu.context, calls)
+        graph.replay({0: start, 1: load, -1: end}, gpu.stream())
+
+    def _buffer(self, count: int, dtype: torch.dtype) -> torch.Tensor:
+        self.scratch_bytes += count * dtype.itemsize
+        with torch.inference_mode(False):  # It outlives the call that made it.
+            return self._gpu.empty(count, dtype)
+
+    def _add(self, items: int, kernel: Any, *arguments: Any) -> None:
+        self._launches.append(launch_over(items, kernel, *arguments))
+
+    def _new_sums(self) -> Sums:
+        groups, self._free_words = self._free_words[: self._groups], self._free_words[self._groups :]
+        return Sums(self._block_sums, groups)
+
+    def _new_stream(self, buffer: Any) -> Stream:
+        stream = new_stream(buffer, self.room.capacity, self.state, self._pipeline.aligned)
+        return stream._replace(size=self._buffer(1, torch.int64))
+
+    def _add_stages(self) -> Stream:
+        """Rewrites go back and forth between two streams, and end in the one that is not in a pool."""
+        stages, aligned = [tables for tables, _ in self._pipeline.stages], self._pipeline.aligned
+        rewrites = sum(not isinstance(tables, Finder | Matcher | Fragmenter) for tables in stages)
+        codes = self._first.take(self.room.capacity, torch.int16)
+        pair = [self._new_stream(self._buffer)]
+        if rewrites:
+            pair.append(self._new_stream(self._buffer if aligned else self._first.take))
+        # An aligned run keeps the text as it was loaded.
+        stream = self._loaded = self._new_stream(self._buffer) if aligned and rewrites else pair[rewrites & 1]
+        for tables in stages:
+            if isinstance(tables, Finder):
+                extents = self._buffer(EXTENT_WORDS * (stream.capacity if aligned else 1), torch.int32)
+                self._add(
+                    self._tiles, find_added, tables, stream, self._extents.setdefault(tables.late, extents)
+                )
+            elif isinstance(tables, Matcher):
+                self._add_matcher(tables, stream, codes)
+            elif isinstance(tables, Fragmenter):
+                self._add(self._tiles, cut_fragments, tables, stream)
+            else:
+                rewrites -= 1
+                stream = self._add_rewrite(tables, stream, pair[rewrites & 1])
+        return stream
+
+    def _add_matcher(self, matcher: Matcher, stream: Stream, codes: torch.Tensor) -> None:
+        backward, forward = self._new_relay(matcher.backward), self._new_relay(matcher.forward)
+        if matcher.backward.states > 1:
+            self._add(self._tiles, match.relay_backward, matcher, stream, backward)
+        self._add(self._tiles, match.match_backward, matcher, stream, backward, codes, forward)
+        self._add(self._tiles, match.match_forward, matcher, stream, codes, forward)
+
+    def _new_relay(self, scanner: Scanner) -> match.Relay:
+        stretches = self.room.capacity // STRETCH
+        return match.Relay(
+            self._buffer(stretches, torch.int32), self._buffer(stretches * scanner.states, torch.int16)
+        )
+
+    def _add_rewrite(self, rule: Any, source: Stream, target: Stream) -> Stream:
+        threads, sums = source.capacity // SHARE, self._new_sums()
+        starts = self._second.afresh().take(threads, torch.int32)
+        self._add(threads, count_rewrite, rule, source, sums, starts)
+        self._add(threads, write_rewrite, rule, source, target, sums, starts)
+        return target
+
+    def _add_model(self, program: Program, stream: Stream, samples: bool) -> Slots:
+        pipeline, capacity, cells = self._pipeline, stream.capacity, self.room.arena
+        model = (
+            pipeline.sampling_model(self.random, self._buffer, cells) if samples else pipeline.model.tables
+        )
+        has_doubts = pipeline.has_running_sum and not samples
+        slots = Slots(
+            ids=self._first.afresh().take(capacity, torch.int32),
+            spans=pipeline.spans(self._buffer(SPAN_WORDS * capacity if stream.aligned else 1, torch.int32)),
+            doubtful=self._buffer(capacity if has_doubts else 1, torch.uint8),
+            has_doubts=has_doubts,
+        )
+        queues = Queues(
+            self._second.afresh().take(queue_cells(capacity), torch.int32), capacity, program.short_classes
+        )
+        margin = 0 if stream.aligned else margin_for(pipeline.model.longest)
+        seams = capacity // (2 * margin) + 1 if margin else 1
+        has_edge = self._buffer(capacity // STRETCH, torch.uint8)
+        windows = Windows(has_edge, self._buffer(2 * seams, torch.int64), margin)
+        arena = Arena(new_scratch(self._buffer, cells), cells)
+
+        # An aligned run can use only the entries whose one token spans the whole piece.
+        most_ids = int(not (samples or pipeline.model.drops)) if stream.aligned else MAX_IDS
+        self._add(self._tiles, look_up, pipeline.pieces, most_ids, stream, slots, queues, has_edge)
+        if program.short_classes:
+            warps = capacity // _BYTES_PER_SHORT_WARP
+            self._launches.append(
+                Launch(encode_short, warps, WARP, (program.worker, stream, slots, queues, warps))
+            )
+        threads = -(-capacity // (_BYTES_PER_LONG_THREAD * THREADS)) * THREADS
+        self._add(threads, encode_long, model, stream, slots, queues, windows, arena, threads)
+        if margin:
+            self._add(seams, mend_seams, model, stream, slots, queues, windows, arena)
+        if has_doubts:
+            self._add(self._tiles, follow_sums, model, stream, slots, has_edge, arena)
+        return slots
