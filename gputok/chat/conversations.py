@@ -1,14 +1,13 @@
-"""Renders conversations, and finds what the assistant said in them."""
+"""Checks conversations, chooses their template and renders them."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gputok.chat.guard import Guard
-from gputok.chat.template import SPAN_MARKS, render
+from gputok.chat.layout import Message, Span, Tracer
+from gputok.chat.template import render
+from gputok.chat.turns import Turns
 from gputok.errors import InvalidTypeError, InvalidValueError
-
-Span = tuple[int, int]
 
 
 class Rendered(NamedTuple):
@@ -45,60 +44,39 @@ def choose_template(given: str | None, own: str | Mapping[str, str] | None, has_
 
 
 class Renderer:
+    """Renders each conversation of a call. `continues` is `continue_final_message`."""
+
     def __init__(
         self, template: str, variables: dict[str, Any], guard: Guard, continues: bool | str, finds_spans: bool
     ) -> None:
         self.template, self.variables, self.guard = template, variables, guard
         self.ending = guard.spare_char() if continues else None
         self.open_field = continues if isinstance(continues, str) else "content"
-        self.derives_spans = finds_spans and not re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", template)
-        self.marks = (guard.spare_char(), guard.spare_char()) if finds_spans else None
+        self.tracer = Tracer(template, variables, guard) if finds_spans else None
 
-    def __call__(self, row: int, messages: Sequence[Mapping[str, Any]]) -> Rendered:
-        text = self._render(
-            row, _continued(messages, self.open_field, self.ending, row) if self.ending else messages
-        )
+    def __call__(self, row: int, messages: list[Message]) -> Rendered:
         if self.ending:
-            if self.ending not in text:
-                raise InvalidValueError(
-                    f"The chat template drops the final message of conversation {row}, so it cannot be "
-                    "continued."
-                )
-            before, _, after = text.rpartition(self.ending)
-            text = before if after.startswith(" ") else before.rstrip()  # The template trims, or not.
-        if self.derives_spans:
-            return Rendered(text, self._derived_spans(row, messages, text))
-        if not self.marks:
-            return Rendered(text, [])
-        places = [found.start() - k for k, found in enumerate(re.finditer("|".join(self.marks), text))]
-        text = re.sub("|".join(self.marks), "", text)
-        return Rendered(text, list(zip(places[::2], [*places[1::2], len(text)])))
+            messages = _continued(messages, self.open_field, self.ending, row)
+        if self.tracer:
+            turns = Turns(self.tracer, row, messages)
+            text = self._left_open(turns.text, row)
+            return Rendered(text, [(start, min(end, len(text))) for start, end in turns.spans()])
+        text = "".join(render(self.template, row, self.variables | {"messages": messages}))
+        return Rendered(self._left_open(self.guard.unescape(text), row), [])
 
-    def _render(self, row: int, messages: Sequence[Any], **changes: Any) -> str:
-        variables = {**self.variables, "messages": messages, SPAN_MARKS: self.marks or ("", ""), **changes}
-        return self.guard.unescape(render(self.template, row, variables))
-
-    def _derived_spans(self, row: int, messages: Sequence[Mapping[str, Any]], text: str) -> list[Span]:
-        """A turn is what it adds to the conversation so far and the prompt for it."""
-        spans = []
-        for turn in (k for k, message in enumerate(messages) if message.get("role") == "assistant"):
-            prompt = self._render(row, messages[:turn], add_generation_prompt=True) if turn else None
-            said = self._render(row, messages[: turn + 1], add_generation_prompt=False)
-            said = text if self.ending and turn + 1 == len(messages) else said
-            if prompt is None or not (said.startswith(prompt) and text.startswith(said)):
-                raise InvalidValueError(
-                    f"The chat template does not show where message {turn} of conversation {row} lies. "
-                    "Put {% generation %} and {% endgeneration %} around the assistant's text in it."
-                )
-            closers = [found.end() for found in self.guard.whole.finditer(said, len(prompt))]
-            stops_there = closers and not said[closers[-1] :].strip()  # A newline after eos is not said.
-            spans.append((len(prompt), closers[-1] if stops_there else len(said)))
-        return spans
+    def _left_open(self, text: str, row: int) -> str:
+        """Cuts off whatever closes the final message, if that is to be continued."""
+        if not self.ending:
+            return text
+        if self.ending not in text:
+            raise InvalidValueError(
+                f"The chat template drops the final message of conversation {row}, so it cannot be continued."
+            )
+        before, _, after = text.rpartition(self.ending)
+        return before if after.startswith(" ") else before.rstrip()  # The template trims, or not.
 
 
-def _continued(
-    messages: Sequence[Mapping[str, Any]], name: str, ending: str, row: int
-) -> list[Mapping[str, Any]]:
+def _continued(messages: list[Message], name: str, ending: str, row: int) -> list[Message]:
     """The conversation with a mark, and a space, after its last text."""
     content = messages[-1].get(name)
     blocks = list(content) if isinstance(content, list | tuple) else []

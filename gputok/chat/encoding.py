@@ -10,6 +10,7 @@ import torch
 from gputok.batch import Batch
 from gputok.chat.conversations import Rendered, Renderer, as_conversations, choose_template
 from gputok.chat.guard import Guard
+from gputok.chat.plain import plain
 from gputok.collate.extras import labels_of
 from gputok.collate.options import CALL_OPTIONS, Context, check_keywords
 from gputok.errors import InvalidTypeError, InvalidValueError
@@ -29,21 +30,21 @@ def apply_chat_template(
     sanitizes: bool,
     keywords: dict[str, Any],
 ) -> Batch | str | list[str]:
-    conversations, is_single = as_conversations(given)
+    conversations, is_single = as_conversations(plain(given))
+    options = {name: value for name, value in keywords.items() if name in CALL_OPTIONS}
+    variables = {name: plain(value) for name, value in keywords.items() if name not in CALL_OPTIONS}
     if continues and keywords["add_generation_prompt"]:
         raise InvalidValueError("Pass add_generation_prompt or continue_final_message, not both.")
     if keywords.get("return_assistant_tokens_mask"):
         raise InvalidTypeError('For return_assistant_tokens_mask, pass return_labels="assistant".')
     if not isinstance(template, str | None):
         raise InvalidTypeError(f"chat_template must be a string, not {type(template).__name__}.")
-    tools = keywords["tools"] or ()
+    tools = variables["tools"] or ()
     if not isinstance(tools, Sequence) or not all(isinstance(tool, dict) for tool in tools):
         raise InvalidTypeError(
             "Each tool must be a JSON schema. transformers.utils.get_json_schema makes one of a function."
         )
     template = choose_template(template, context.settings.chat_template, bool(tools))
-    options = {name: value for name, value in keywords.items() if name in CALL_OPTIONS}
-    variables = {name: value for name, value in keywords.items() if name not in CALL_OPTIONS}
     _check_spelling([name for name in variables if name not in template])
 
     spec, wants_spans = context.spec, tokenize and options.get("return_labels") == "assistant"
@@ -52,20 +53,18 @@ def apply_chat_template(
     roles |= context.settings.named_tokens or {}
     roles |= {role: variables.pop(role) for role in (*ROLES, *roles) if role in variables}
     if sanitizes and tokenize:
-        conversations, variables = (
-            guard.hide(conversations),
-            dict(zip(variables, guard.hide(list(variables.values())))),
-        )
+        conversations = plain(conversations, guard.hide)
+        variables = {name: plain(value, guard.hide) for name, value in variables.items()}
     renderer = Renderer(template, roles | variables, guard, continues, wants_spans)
     rendered = [renderer(row, messages) for row, messages in enumerate(conversations)]
     texts = [guard.reveal(chat.text) for chat in rendered]
     if not tokenize:
         return texts[0] if is_single else texts
 
-    # A normaliser could turn harmless text into a special token, so then none is taken on sight.
-    wary = sanitizes and spec.normalizers and any(t.special and t.normalized for t in spec.added_tokens)
+    # A normaliser could turn harmless text into a special token, so then only the template's count.
+    normalizes_specials = spec.normalizers and any(t.special and t.normalized for t in spec.added_tokens)
     source: Any = texts
-    if guard.was_needed or wary:
+    if guard.was_needed or (sanitizes and normalizes_specials):
         packed = Text.from_strings(texts, errors=options.get("errors", "strict"))
         source = TrustedText(packed.data, packed.offsets)
         flags = [np.zeros(0, np.uint8), *(guard.trusted_bytes(chat.text) for chat in rendered)]

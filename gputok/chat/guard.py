@@ -10,7 +10,7 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ import numpy as np
 from gputok.errors import InvalidValueError
 
 _STAND_INS = range(0x20000, 0x2A6D7)  # Rare Han: printable and caseless, so filters leave them be.
+_ESCAPED_PAIR = re.compile(r"\\ud8[0-9a-f]{2}\\ud[c-f][0-9a-f]{2}")
 
 
 @functools.lru_cache(maxsize=8)
@@ -35,6 +36,7 @@ class Guard:
         self._specials, self._everything = specials, everything
         self._longest = max(map(len, specials), default=0)
         self._stand_ins: dict[str, str] = {}
+        self._escapes: dict[str, str] = {}  # Each spare character in use, by its escape in JSON.
 
     @property
     def was_needed(self) -> bool:
@@ -42,21 +44,20 @@ class Guard:
 
     @functools.cached_property
     def _unused(self) -> Iterator[str]:
-        used = set(repr(self._everything))
-        return (char for char in map(chr, _STAND_INS) if char not in used)
+        text = repr(self._everything)
+        used, escapes = set(text), set(_ESCAPED_PAIR.findall(text.replace("\\\\", "\\")))
+        # A message may quote JSON that has a character's escape, which `unescape` must leave alone.
+        return (c for c in map(chr, _STAND_INS) if c not in used and json.dumps(c)[1:-1] not in escapes)
 
     def spare_char(self) -> str:
         if char := next(self._unused, None):
+            self._escapes[json.dumps(char)[1:-1]] = char
             return char
         raise InvalidValueError("The conversations use every character that could mark a place in them.")
 
-    def hide(self, value: Any) -> Any:
-        """A copy of nested lists and dicts, with every string guarded."""
-        if isinstance(value, str):
-            return self._firsts.sub(functools.partial(self._swap, len(value.rstrip())), value)
-        if isinstance(value, Mapping):
-            return {self.hide(key): self.hide(item) for key, item in value.items()}
-        return [self.hide(item) for item in value] if isinstance(value, list | tuple) else value
+    def hide(self, text: str) -> str:
+        """The text with a stand-in wherever a special token starts, or could."""
+        return self._firsts.sub(functools.partial(self._swap, len(text.rstrip())), text)
 
     def _swap(self, end: int, found: re.Match[str]) -> str:
         text, at, char = found.string, found.start(), found[0]
@@ -70,9 +71,9 @@ class Guard:
         return self._stand_ins[char]
 
     def unescape(self, rendered: str) -> str:
-        """Undoes what `tojson(ensure_ascii=True)` does to a stand-in."""
-        for stand_in in self._stand_ins.values():
-            rendered = rendered.replace(json.dumps(stand_in)[1:-1], stand_in)
+        """Undoes what `tojson(ensure_ascii=True)` does to a spare character."""
+        for escape, char in self._escapes.items():
+            rendered = rendered.replace(escape, char)
         return rendered
 
     def reveal(self, rendered: str) -> str:
