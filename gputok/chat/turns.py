@@ -6,11 +6,11 @@ for in the final rendering. A conversation is rendered a few times, however many
 
 import bisect
 import functools
-import os
 import re
 from collections.abc import Sequence
 
 from gputok.chat.layout import Layout, Mark, Message, Span, Tracer
+from gputok.decoders.steps import shared_length
 from gputok.errors import InvalidTypeError, InvalidValueError
 
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
@@ -42,7 +42,7 @@ class Turns:
         weight = self._messages[turn].get("weight")
         if not isinstance(weight, int | float | None):
             raise InvalidTypeError(
-                f"The weight of message {turn} of conversation {self._row} must be 0 or 1, not {weight!r:.60}."
+                f"The weight of message {turn} of conversation {self._row} is no number: {weight!r:.60}"
             )
         return weight != 0
 
@@ -106,8 +106,8 @@ class Turns:
             return []
         start, end = marks[0].at, marks[-1].at
         if not marks[0].opens:  # The template dropped the beginning, as it may with reasoning.
-            end_of_text = self.text[max(end - len(content := str(message["content"]).rstrip()), 0) : end]
-            start = end - len(os.path.commonprefix([content[::-1], end_of_text[::-1]]))
+            content = str(message["content"]).rstrip()
+            start = end - shared_length(content[::-1], self.text[max(end - len(content), 0) : end][::-1])
         if not self._holds_only(turn, [(start, end)]):
             return []
         closer = self._tracer.guard.whole.match(self.text, _after_spaces(self.text, end))
@@ -190,7 +190,7 @@ class Turns:
                 bare = self._tracer(self._row, before, add_generation_prompt=False)
             except InvalidValueError:  # The template refuses a conversation that stops here.
                 continue
-            shared = len(os.path.commonprefix([prompted.text, bare.text]))
+            shared = shared_length(prompted.text, bare.text)
             return prompted.text[min(shared, prompted.end_of_messages) :]
         return ""
 

@@ -12,7 +12,7 @@ from gputok.spec import DecoderStep, Pattern, Replace
 from gputok.unicode.byte_chars import unspell
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9a-fA-F+][0-9a-fA-F])>")
-_CLEAN_UPS = [
+CLEAN_UPS = [
     *((f" {text}", text) for text in ".?!,"),
     (" ' ", "'"),
     *((f" {text}", text) for text in ("n't", "'m")),
@@ -22,7 +22,7 @@ _CLEAN_UPS = [
 
 
 def clean_up(text: str) -> str:
-    for dirty, clean in _CLEAN_UPS if " " in text else ():
+    for dirty, clean in CLEAN_UPS if " " in text else ():
         text = text.replace(dirty, clean)
     return text
 
@@ -36,6 +36,18 @@ def byte_of(token: str) -> int | None:
 def bytes_of(token: str, verbatim: Collection[str] = ()) -> bytes:
     """What a byte-level token stands for. One that is not spelt that way stands for itself."""
     return (None if token in verbatim else unspell(token)) or token.encode(errors="surrogateescape")
+
+
+def tokens_of_run(data: bytes, errors: str) -> list[str]:
+    """A run of byte tokens with any fault in it becomes one U+FFFD for each."""
+    text = data.decode(errors=errors)
+    return ["\ufffd"] * len(data) if errors == "replace" and text.encode() != data else [text]
+
+
+def shared_length(first: str, second: str) -> int:
+    """How many characters two strings begin with alike."""
+    differences = (at for at, (a, b) in enumerate(zip(first, second)) if a != b)
+    return next(differences, min(len(first), len(second)))
 
 
 # Steps that change each token by itself. All of `tokens` are first, or last, or neither.
@@ -85,15 +97,12 @@ def byte_level(tokens: list[str], errors: str, verbatim: Collection[str] = ()) -
 
 
 def byte_fallback(tokens: list[str], errors: str) -> list[str]:
-    """A run of bytes with any fault in it becomes one U+FFFD for each."""
     result: list[str] = []
     for is_text, run in groupby(tokens, lambda token: byte_of(token) is None):
         if is_text:
             result += run
             continue
-        data = bytes(byte_of(token) or 0 for token in run)
-        text = data.decode(errors=errors)
-        result += ["\ufffd"] * len(data) if errors == "replace" and text.encode() != data else [text]
+        result += tokens_of_run(bytes(byte_of(token) or 0 for token in run), errors)
     return result
 
 
@@ -105,15 +114,15 @@ def ctc(tokens: list[str], errors: str, pad: str, delimiter: str, cleans: bool) 
 TOKENWISE: dict[str, Callable[..., list[str]]] = {
     step.__name__: step for step in (spaced, word_piece, metaspace, word_suffix, replace, strip)
 }
-_JOINING: dict[str, Callable[..., list[str]]] = {
+JOINING: dict[str, Callable[..., list[str]]] = {
     step.__name__: step for step in (fuse, byte_level, byte_fallback, ctc)
 }
 
 
 def run_chain(steps: Iterable[DecoderStep], tokens: list[str], errors: str) -> str:
     for name, arguments in steps:
-        if name in _JOINING:
-            tokens = _JOINING[name](tokens, errors, *arguments)
+        if name in JOINING:
+            tokens = JOINING[name](tokens, errors, *arguments)
         elif len(tokens) < 2:
             tokens = TOKENWISE[name](tokens, True, True, *arguments)
         else:

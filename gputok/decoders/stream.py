@@ -1,23 +1,17 @@
-"""Decodes ids as they are generated."""
+"""Decodes ids as they are generated: one stream, or a batch of them."""
 
-import codecs
+import operator
 from collections.abc import Iterable
 from typing import Any
 
 from gputok.decoders.decoder import Decoder
-from gputok.errors import IncompleteSequenceError, check_choice
+from gputok.decoders.machine import State
+from gputok.errors import GputokError, InvalidTypeError, InvalidValueError, check_index
 from gputok.ragged import flat_ids
-
-_CONTEXT = 4  # Tokens. No decoder but a Replace after a Fuse looks further back than one.
 
 
 class DecodeStream:
-    """Made by `Tokenizer.decode_stream`.
-
-    Each step decodes a few tokens with and without the new one, and gives out the difference. They
-    are the first tokens that made any text, which take whatever a decoder does to a start, and the
-    latest few, so a step costs the same however long the stream is.
-    """
+    """Made by `Tokenizer.decode_stream`. The prompt's text, the steps and `finish()` join to `decode`."""
 
     def __init__(
         self,
@@ -27,41 +21,109 @@ class DecodeStream:
         errors: str,
         unknown_ids: str,
     ) -> None:
-        check_choice("errors", errors, "replace", "strict")
-        self._decoder, self._fates = decoder, decoder.fates(bool(skip_special_tokens), unknown_ids)
-        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._opening: list[str] = []
-        self._latest: list[str] = []
-        self._started = False
-        for token in decoder.tokens_of(flat_ids(prompt_ids).tolist(), self._fates):
-            self._utf8.decode(self._advance(token))
-        self._utf8.errors = errors
+        self._state = decoder.after_prompt(flat_ids(prompt_ids), skip_special_tokens, errors, unknown_ids)
 
     def step(self, id: Any) -> str:
-        """The text that one more id completes. An unfinished character is held back."""
-        tokens = self._decoder.tokens_of([id] if type(id) is int else flat_ids(id).tolist(), self._fates)
-        return self._text(b"".join(map(self._advance, tokens)), final=False)
+        """The text that one more id, or several, settles. What a later id could change is held back."""
+        if type(id) is int:
+            text, self._state = self._state[id]
+        else:
+            machine = self._state.machine
+            text, self._state = machine.move(self._state, machine.tokens_of(flat_ids(id).tolist()))
+        return text
 
     def finish(self) -> str:
-        """Whatever was held back: U+FFFD, if the ids stopped inside a character."""
-        return self._text(b"", final=True)
+        """Whatever was held back, with U+FFFD if the ids stopped inside a character."""
+        text, self._state = _finished(self._state)
+        return text
 
-    def _text(self, data: bytes, final: bool) -> str:
+
+class DecodeStreams:
+    """Made by `Tokenizer.decode_streams`. Streams are numbered as the items of a list are.
+
+    An error about one stream has that stream's number as its `stream`, and no stream has moved.
+    """
+
+    def __init__(
+        self, decoder: Decoder, prompts: Any, skip_special_tokens: bool, errors: str, unknown_ids: str
+    ) -> None:
+        if not isinstance(prompts, Iterable) or isinstance(prompts, str | bytes):
+            raise InvalidTypeError(f"Expected a list of ids for each stream, not {type(prompts).__name__}.")
+        self._decoder, self._options = decoder, (skip_special_tokens, errors, unknown_ids)
+        self._at_rest = decoder.machine(*self._options).at_rest
+        self._plain_texts = decoder.plain_texts(bool(skip_special_tokens))
+        self._states: list[State] = []
+        for prompt in prompts:
+            if isinstance(prompt, int) or getattr(prompt, "ndim", 1) == 0:
+                raise InvalidTypeError("Expected a list of ids for each stream. For one, use decode_stream.")
+            self.add(prompt)
+
+    def __len__(self) -> int:
+        return len(self._states)
+
+    def add(self, prompt_ids: Iterable[int] = ()) -> int:
+        """Opens a stream after the others, and gives its number."""
         try:
-            return self._utf8.decode(data, final)
-        except UnicodeDecodeError:
-            raise IncompleteSequenceError('The ids stop inside a character. Pass errors="replace".') from None
+            self._states.append(self._decoder.after_prompt(flat_ids(prompt_ids), *self._options))
+        except GputokError as error:
+            raise _of_stream(len(self), error) from None
+        return len(self) - 1
 
-    def _advance(self, token: str) -> bytes:
-        context = self._opening + self._latest
-        before, after = self._bytes(context), self._bytes([*context, token])
-        if self._started:
-            self._latest = [*self._latest, token][-_CONTEXT:]
-        else:
-            self._opening, self._started = [*self._opening, token][-4 * _CONTEXT :], bool(after)
-        while not after.startswith(before):
-            before = before[:-1]
-        return after[len(before) :]
+    def pop(self, stream: int = -1) -> str:
+        """Removes a stream, and gives what it held back. Later streams move down by one."""
+        stream = check_index("stream", stream, len(self))
+        return _finished_stream(stream, self._states.pop(stream))[0]
 
-    def _bytes(self, tokens: list[str]) -> bytes:
-        return self._decoder.chain.decode_tokens(tokens, "surrogateescape").encode(errors="surrogateescape")
+    def step(self, ids: Any) -> list[str]:
+        """The text that each stream's next id settles. A stream with nothing new takes -100."""
+        texts, states = [], self._states.copy()
+        at_rest, plain_texts, size = self._at_rest, self._plain_texts, len(self._plain_texts)
+        for stream, index in enumerate(self._listed(ids)):
+            if not (states[stream] is at_rest and 0 <= index < size and (text := plain_texts[index])):
+                try:
+                    text, states[stream] = states[stream][index]
+                except GputokError as error:
+                    raise _of_stream(stream, error) from None
+            texts.append(text)
+        self._states = states
+        return texts
+
+    def finish(self) -> list[str]:
+        """Whatever each stream held back."""
+        moves = [_finished_stream(stream, state) for stream, state in enumerate(self._states)]
+        self._states = [state for _, state in moves]
+        return [text for text, _ in moves]
+
+    def _listed(self, ids: Any) -> list[int]:
+        """Samplers give a row or a column."""
+        if getattr(ids, "ndim", 1) == 2 and ids.shape[1] == 1:
+            ids = ids[:, 0]
+        ids = ids.tolist() if hasattr(ids, "tolist") else ids
+        if not isinstance(ids, Iterable) or isinstance(ids, str | bytes):
+            raise InvalidTypeError(f"Expected an id for each stream, not {ids!r:.60}.")
+        if len(ids := list(ids)) != len(self):
+            raise InvalidValueError(f"There are {len(self)} streams, but {len(ids)} ids.")
+        listed: list[int] = []
+        try:
+            listed.extend(map(operator.index, ids))
+        except TypeError:
+            error = InvalidTypeError(f"An id must be a whole number, not {ids[len(listed)]!r:.60}.")
+            raise _of_stream(len(listed), error) from None
+        return listed
+
+
+def _finished(state: State) -> tuple[str, State]:
+    return state.machine.move(state, [], final=True)
+
+
+def _finished_stream(stream: int, state: State) -> tuple[str, State]:
+    try:
+        return _finished(state)
+    except GputokError as error:
+        raise _of_stream(stream, error) from None
+
+
+def _of_stream(stream: int, error: GputokError) -> GputokError:
+    named = type(error)(f"Stream {stream}: {error}")
+    named.stream = stream  # type: ignore[attr-defined]
+    return named

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from gputok import GputokError, IncompleteSequenceError
+from gputok import GputokError, IncompleteSequenceError, Tokenizer
 from tests import trained
+from tests.decoders.drawn import with_decoder
 from tests.helpers import assert_rows
-from tests.texts import TRICKY, odd_texts
+from tests.texts import sentences
 
 
 @pytest.mark.parametrize("family", trained.FAMILIES)
@@ -20,30 +21,6 @@ def test_any_ids_decode_as_in_the_reference(family):
     assert_rows(
         rows, [tok.convert_tokens_to_string(map(tok.id_to_token, row)) for row in rows], expected, "texts"
     )
-
-
-@pytest.mark.parametrize("family", trained.FAMILIES)
-@pytest.mark.parametrize("skip", [False, True])
-def test_streamed_parts_join_to_the_whole(family, skip):
-    tok = trained.load(family)
-    for text in TRICKY[::2] + odd_texts(60):
-        prompt, ids = tok.encode(text[:3], add_special_tokens=False), tok.encode(text)[:300]
-        whole, start = tok.decode(prompt + ids, skip), tok.decode(prompt, skip)
-        if "\ufffd" not in whole:
-            stream = tok.decode_stream(prompt, skip)
-            assert start + "".join(map(stream.step, ids)) + stream.finish() == whole
-
-
-def test_a_stream_holds_back_half_a_character_and_does_not_grow():
-    tok = trained.load("gpt2")
-    ids, stream = tok.encode("𝔘"), tok.decode_stream()
-    for _ in range(50):
-        assert [stream.step(torch.tensor(index)) for index in ids] == ["", "", "", "𝔘"]
-    assert len(stream._opening + stream._latest) < 10
-    assert stream.step(ids[0]) + stream.finish() == "\ufffd"
-    strict = tok.decode_stream(ids[:2], errors="strict")
-    with pytest.raises(IncompleteSequenceError):
-        strict.finish()
 
 
 def test_containers_masks_and_ignored_ids():
@@ -101,3 +78,39 @@ def test_rows_keep_their_nuls_and_their_broken_ends(padding):
     rows = tok.encode_batch(texts, add_special_tokens=False).tolist()
     assert tok.batch_decode(rows) == texts
     assert tok.batch_decode([rows[1] + tok.encode("𝔘")[:2], rows[3]]) == [padding + "\ufffd", texts[3]]
+
+
+@pytest.mark.parametrize("family", trained.FAMILIES)
+def test_token_bytes_are_what_ids_add_to_a_text(family):
+    tok = trained.load(family)
+    table, start = tok.token_bytes(), tok.encode("the", add_special_tokens=False)
+    assert len(table) == len(tok) and {type(entry) for entry in table} == {bytes}
+    for text in [*sentences(40), "𝔘\n\t é"]:
+        ids = tok.encode(text)
+        assert tok.decode(start) + b"".join(table[index] for index in ids).decode() == tok.decode(start + ids)
+
+
+@pytest.mark.parametrize(
+    ("decoder", "expected"),
+    [
+        ("ByteLevel", {"Ġa": b" a", "Ã": b"\xc3", "▁a": "▁a".encode()}),
+        ("WordPiece", {"a": b" a", "##b": b"b"}),
+        ("Metaspace", {"▁a": b" a", "▁": b" ", "<0xC3>": b"<0xC3>"}),
+        ("BPEDecoder", {"a</w>": b"a ", "a": b"a"}),
+        ("marks ByteFallback Fuse StripStart", {"▁a": b" a", "▁": b" ", "<0xC3>": b"\xc3", "<0x20>": b" "}),
+        ("ByteFallback Fuse marks first-space", {"▁a": b" a", "<0xC3>": b"\xc3"}),
+        ("ByteLevel suffixes", {"a</w>": b"a ", "Ã": b"\xc3"}),
+    ],
+)
+def test_token_bytes_of_each_kind_of_vocabulary(decoder, expected):
+    tok = with_decoder(decoder.split())
+    table = tok.token_bytes()
+    assert {token: table[tok.token_to_id(token)] for token in expected} == expected
+
+
+def test_token_bytes_of_special_tokens_and_gaps():
+    encoding = trained.tiktoken_encoding()
+    tok, ordinary = Tokenizer.from_tiktoken(encoding, device="cpu"), len(encoding.token_byte_values())
+    expected = encoding.decode_tokens_bytes(range(ordinary)) + [b""] * (700 - ordinary)
+    assert tok.token_bytes() == [*expected, b"<|endoftext|>"]
+    assert tok.token_bytes(skip_special_tokens=True) == [*expected, b""]

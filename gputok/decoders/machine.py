@@ -1,0 +1,107 @@
+"""A decoder's stages as a state machine, whose moves are worked out when first made and then kept.
+
+Most streams are in the same few states, so a step is nearly always one look-up in a dict.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gputok.decoders.rewriting import Stage
+from gputok.decoders.steps import shared_length
+from gputok.errors import IncompleteSequenceError
+
+_MOST_BYTES = 1 << 25  # Roughly, of all the moves and states that a machine keeps.
+_MOVE_BYTES, _STATE_BYTES = 200, 500
+_TAIL = 32  # Tokens at the end of a prompt, to try first.
+# Once this many tokens have each given text, no stage's state depends on what came before them. Three
+# may be the bytes left over from a character, and one is treated as the first token.
+_FORGETS_AFTER = 8
+
+
+class State(dict[int, tuple[str, "State"]]):
+    """Maps an id to the text that it completes and the next state. `held` has each stage's state."""
+
+    __slots__ = "held", "machine"
+
+    def __init__(self, machine: "Machine", held: tuple[Any, ...]) -> None:
+        self.machine, self.held = machine, held
+
+    def __missing__(self, index: int) -> tuple[str, "State"]:
+        self[index] = move = self.machine.move(self, self.machine.tokens_of([index]))
+        return move
+
+    def __deepcopy__(self, memo: Any) -> "State":
+        return self  # What it stands for never changes.
+
+
+class _Unshown(Stage):
+    """Drops text that was held back at the end of the prompt, which the caller has already.
+
+    The state is the ways to read that text: they differ if the prompt stops inside a character.
+    """
+
+    def advance(self, shown: Any, parts: list[str], errors: str, final: bool) -> tuple[Any, list[str]]:
+        if not shown:
+            return None, parts
+        text = "".join(parts)
+        rest = tuple(way[len(text) :] for way in shown if way.startswith(text) and way != text)
+        return rest or None, [text[max(shared_length(way, text) for way in shown) :]]
+
+
+class Machine:
+    """`tokens_of` gives the tokens of the ids that are to be decoded, and raises for an unknown id."""
+
+    def __init__(
+        self, stages: Sequence[Stage], tokens_of: Callable[[list[int]], list[str]], errors: str
+    ) -> None:
+        self.stages, self.tokens_of, self.errors = [*stages, _Unshown()], tokens_of, errors
+        self.at_rest = State(self, (None,) * len(self.stages))  # It has begun, and holds nothing.
+        self._states, self._size = {self.at_rest.held: self.at_rest}, 0
+
+    def after_prompt(self, ids: np.ndarray) -> State:
+        """The state after ids that are known, and none of which is skipped. Faults in them are no error."""
+        held = self._held_after(ids)
+        shown = (self._advance(held, [], errors, True)[1] for errors in ("replace", "ignore"))
+        return self._state((*held[:-1], tuple(filter(None, shown)) or None))
+
+    def move(self, state: State, tokens: list[str], final: bool = False) -> tuple[str, State]:
+        try:
+            held, text = self._advance(state.held, tokens, self.errors, final)
+        except UnicodeDecodeError:
+            raise IncompleteSequenceError('The ids stop inside a character. Pass errors="replace".') from None
+        self._size += _MOVE_BYTES + len(text)
+        return text, self._state(held)
+
+    def _held_after(self, ids: np.ndarray) -> tuple[Any, ...]:
+        """Reads as little of the prompt's end as decides the state."""
+        start = tuple(stage.start for stage in self.stages)
+        size = len(ids) if any(stage.looks_far_back for stage in self.stages) else _TAIL
+        while size < len(ids):
+            held, tokens, spoken = start, self.tokens_of(ids[-size:].tolist()), 0
+            for at, token in enumerate(tokens):
+                held, text = self._advance(held, [token], "replace", False)
+                if (spoken := spoken + bool(text)) == _FORGETS_AFTER:
+                    return self._advance(held, tokens[at + 1 :], "replace", False)[0]
+            size *= 8
+        return self._advance(start, self.tokens_of(ids.tolist()), "replace", False)[0]
+
+    def _advance(
+        self, held: tuple[Any, ...], tokens: list[str], errors: str, final: bool
+    ) -> tuple[tuple[Any, ...], str]:
+        after = []
+        for stage, state in zip(self.stages, held):
+            state, tokens = stage.advance(state, tokens, errors, final)
+            after.append(state)
+        return tuple(after), "".join(tokens)
+
+    def _state(self, held: tuple[Any, ...]) -> State:
+        if self._size > _MOST_BYTES:  # Streams keep their states, and only the moves are worked out again.
+            states, self._states, self._size = self._states, {self.at_rest.held: self.at_rest}, 0
+            for forgotten in list(states.values()):
+                forgotten.clear()
+        if (state := self._states.get(held)) is None:
+            state = self._states[held] = State(self, held)
+            self._size += _STATE_BYTES + len(repr(held))
+        return state
