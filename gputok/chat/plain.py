@@ -89,7 +89,11 @@ def _data_of(value: Any) -> Any:
     if isinstance(value, SimpleNamespace):
         return vars(value)
     if isinstance(value, np.ndarray | np.void) and value.dtype.names:
-        return list(value) if value.ndim else {name: value[name] for name in value.dtype.names}
+        return (
+            list(value)
+            if isinstance(value, np.ndarray) and value.ndim
+            else {name: value[name] for name in value.dtype.names}
+        )
     if hasattr(type(value), "iterrows"):  # A pandas DataFrame.
         return value.to_dict("records")
     for name in _EXPORTS:

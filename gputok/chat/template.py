@@ -96,7 +96,7 @@ def _compiled(template: str, watcher: type | None) -> jinja2.Template:
 
 def render(template: str, row: int, variables: dict[str, Any]) -> Iterator[str]:
     """The text in parts, each as soon as the template has written it."""
-    watcher = type(variables[LOOP_WATCHER]) if LOOP_WATCHER in variables else None
+    watcher: Any = type(variables[LOOP_WATCHER]) if LOOP_WATCHER in variables else None
     try:
         yield from _compiled(template, watcher).generate(variables)
     except Exception as error:  # A template is a program, and can fail in any way.

@@ -14,6 +14,7 @@ that fuses there is one token only, and the strings are parts of it.
 
 import codecs
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
@@ -22,6 +23,7 @@ from gputok.decoders.rewriting import Literal, Matches, Stage, Whole
 from gputok.spec import DecoderStep
 
 _BYTE_TOKEN_CHARS = len("<0x0A>")
+_LINK_BYTES = 32
 
 
 class EachToken(Stage):
@@ -49,7 +51,7 @@ class WordSuffix(Stage):
         self.suffix, self.is_fused_next = suffix, is_fused_next
 
     def advance(self, held: Any, tokens: list[str], errors: str, final: bool) -> tuple[Any, list[str]]:
-        ready = []
+        ready: list[str] = []
         for token in tokens:
             inner, last = token.replace(self.suffix, " "), token.replace(self.suffix, "")
             ready += held[:1] if held else []
@@ -84,6 +86,22 @@ class ByteLevel(Stage):
         return data[used:] or None, [text]
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class _Link:
+    """Older bytes of a long run. States share their links, so a step copies and hashes only a few bytes."""
+
+    earlier: "_Link | None"
+    data: bytes
+
+
+def _whole_run(link: _Link | None, latest: bytes) -> bytes:
+    parts = [latest]
+    while link:
+        parts.append(link.data)
+        link = link.earlier
+    return b"".join(reversed(parts))
+
+
 class ByteFallback(Stage):
     """The state is the run of bytes so far. One bad byte would turn all of it into U+FFFD, so it waits.
 
@@ -94,19 +112,21 @@ class ByteFallback(Stage):
         self.is_fused_next = is_fused_next
 
     def advance(self, held: Any, tokens: list[str], errors: str, final: bool) -> tuple[Any, list[str]]:
-        ready, run = [], bytearray(held or b"")
+        (link, run), ready = held or (None, b""), []
         for token in tokens:
-            if (byte := steps.byte_of(token)) is not None:
-                run.append(byte)
-                continue
-            ready += [*steps.tokens_of_run(bytes(run), errors), token] if run else [token]
-            run.clear()
+            if (byte := steps.byte_of(token)) is None:
+                ready += [*steps.tokens_of_run(_whole_run(link, run), errors), token] if run else [token]
+                link, run = None, b""
+            elif len(run) < _LINK_BYTES:
+                run += bytes([byte])
+            else:
+                link, run = _Link(link, run), bytes([byte])
         if final and run:
-            return None, ready + steps.tokens_of_run(bytes(run), errors)
+            return None, ready + steps.tokens_of_run(_whole_run(link, run), errors)
         if errors == "strict" and self.is_fused_next:
-            text, used = codecs.utf_8_decode(run, errors, False)
-            return bytes(run[used:]) or None, [*ready, text]
-        return bytes(run) or None, ready
+            text, used = codecs.utf_8_decode(run := _whole_run(link, run), errors, False)
+            link, run, ready = None, run[used:], [*ready, text]
+        return (link, run) if run else None, ready
 
 
 class StripStart(Stage):

@@ -113,6 +113,15 @@ def test_only_the_end_of_a_long_prompt_is_decoded(family, monkeypatch):
         tok.decode_stream([99999, *ids])
 
 
+@pytest.mark.parametrize("errors", ["replace", "strict"])
+def test_a_long_run_of_bytes_makes_no_long_state(errors):
+    tok = trained.load("llama")
+    ids = tok.encode("𝔘" * 300)
+    stream = tok.decode_stream(ids[:202], errors=errors)
+    assert "".join(map(stream.step, ids[202:])) + stream.finish() == "𝔘" * 250
+    assert max(len(repr(held)) for held in stream._state.machine._states) < 400
+
+
 def test_the_moves_that_are_kept_are_bounded(monkeypatch):
     monkeypatch.setattr(machine, "_MOST_BYTES", 5000)
     tok = trained.load("llama")
