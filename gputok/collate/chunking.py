@@ -106,7 +106,8 @@ class Cutter:
         self.chunks: list[str] = []
         self._starts, self._ends = offsets[0].data, offsets[1].data
         self._latest = Span(0, 0)
-        self._excess = 0  # Tokens by which the tries at the next chunk have been too long, in all.
+        # What tries at the next chunk have shown: it must have fewer tokens, or stop by some place.
+        self._room, self._stop = limits.room, len(text)
         self._ahead = 16  # Chunks to plan. It follows how many were accepted, so that few are wasted.
 
     @property
@@ -114,31 +115,40 @@ class Cutter:
         return self._latest.end == len(self.text)
 
     def plan(self) -> list[Span]:
-        spans = [self._after(self._latest, self.limits.room - self._excess)]
+        spans = [self._after(self._latest, self._room, self._stop)]
         while len(spans) < self._ahead and spans[-1].end < len(self.text):
-            spans.append(self._after(spans[-1], self.limits.room))
+            spans.append(self._after(spans[-1], self.limits.room, len(self.text)))
         return spans
 
     def accept(self, plan: list[Span], counts: list[int]) -> None:
         for accepted, (span, count) in enumerate(zip(plan, counts)):
             if count > self.limits.max_tokens:
-                if span.end - span.start == 1:
-                    raise InvalidValueError(
-                        f"max_tokens={self.limits.max_tokens} is too small for row {self.row}: "
-                        f"{self.text[span.start]!r}, at position {span.start}, takes {count} tokens alone."
-                    )
-                self._excess, self._ahead = self._excess + count - self.limits.max_tokens, accepted + 2
+                self._shorten(span, count)
+                self._ahead = accepted + 2
                 return
             self.chunks.append(self.text[span.start : span.end])
-            self._latest, self._excess = span, 0
+            self._latest, self._room, self._stop = span, self.limits.room, len(self.text)
         self._ahead *= 2
 
-    def _after(self, latest: Span, room: int) -> Span:
+    def _shorten(self, span: Span, count: int) -> None:
+        """Spaces at the end go first, since alone they may be a token that the whole text has not."""
+        if span.end - span.start == 1:
+            raise InvalidValueError(
+                f"max_tokens={self.limits.max_tokens} is too small for row {self.row}: "
+                f"{self.text[span.start]!r}, at position {span.start}, takes {count} tokens alone."
+            )
+        new = self.text[self._latest.end : span.end]
+        if 0 < len(new.rstrip()) < len(new):
+            self._stop = self._latest.end + len(new.rstrip())
+        else:
+            self._room -= count - self.limits.max_tokens
+
+    def _after(self, latest: Span, room: int, stop: int) -> Span:
         """The next chunk, of about `room` tokens. It has at least one character that `latest` has not."""
         start = self._start_after(latest, room)
         if self._reach(start, room) <= latest.end:  # The overlap leaves no room for anything new.
             start = latest.end
-        furthest = max(self._reach(start, room), latest.end + 1)
+        furthest = max(min(self._reach(start, room), stop), latest.end + 1)
         if furthest == len(self.text):
             return Span(start, furthest)
         halfway = self._reach(latest.end, (room - self.limits.overlap + 1) // 2)
@@ -156,7 +166,6 @@ class Cutter:
         if not self.limits.overlap or not latest.end:
             return latest.end
         needed = bisect.bisect_left(self._starts, word_end(self.text, latest.end))
-        token = max(bisect.bisect_right(self._ends, latest.end) - self.limits.overlap, needed - room, 0)
-        token = min(token, len(self._starts) - 1)
-        earliest = min(max(self._starts[token], latest.start + 1), latest.end)
-        return word_start(self.text, latest.start, earliest, latest.end)
+        left_out = max(bisect.bisect_right(self._ends, latest.end) - self.limits.overlap, needed - room, 1)
+        earliest = max(self._ends[min(left_out, len(self._ends)) - 1], latest.start + 1)
+        return word_start(self.text, latest.start, min(earliest, latest.end), latest.end)
