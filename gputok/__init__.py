@@ -4,7 +4,8 @@ from gputok.batch import Batch
 from gputok.collate.padding import attention_mask, pad_sequences
 from gputok.corpus.dataset import CorpusDataset
 from gputok.corpus.run import tokenize_corpus
-from gputok.decoders.stream import DecodeStream
+from gputok.decoders.standalone import Decoder
+from gputok.decoders.stream import DecodeStream, DecodeStreams
 from gputok.errors import GputokError, IncompleteSequenceError, UnsupportedError
 from gputok.inputs.text import Text
 from gputok.loader import PackedLoader
@@ -18,6 +19,8 @@ __all__ = [
     "Batch",
     "CorpusDataset",
     "DecodeStream",
+    "DecodeStreams",
+    "Decoder",
     "GputokError",
     "IncompleteSequenceError",
     "NormalizedString",

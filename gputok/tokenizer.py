@@ -7,11 +7,14 @@ import numpy as np
 import torch
 
 from gputok.batch import Batch
+from gputok.collate.chunking import chunk_texts
+from gputok.collate.counting import count_tokens
 from gputok.collate.extras import labels_of
 from gputok.collate.options import CALL_OPTIONS, ENCODING_OPTIONS, Plan, make_plan
 from gputok.collate.packing import pack_batch, pack_rows
 from gputok.constructors import Loadable
-from gputok.decoders.stream import DecodeStream
+from gputok.decoders.chains import decode_strings
+from gputok.decoders.stream import DecodeStream, DecodeStreams
 from gputok.errors import InvalidTypeError, InvalidValueError, check_installed, check_whole
 from gputok.inputs.text import TrustedText
 from gputok.normalized import NormalizedString, normalized_by
@@ -100,6 +103,20 @@ class Tokenizer(Loadable):
             tokens[index] or "" for index in self.encode(text, **{"add_special_tokens": False, **options})
         ]
 
+    def count(self, texts: Any, **options: Any) -> torch.Tensor:
+        """`encode_batch(texts).lengths`, in memory that does not grow with the number of texts."""
+        if self._plan(options, ENCODING_OPTIONS).request.sampling is not None:
+            return self.encode_batch(texts, **options).lengths  # A sample depends on the whole batch.
+        return count_tokens(self.encode_batch, texts, options)
+
+    def chunk(self, texts: Any, max_tokens: int, overlap: int = 0, **options: Any) -> list[list[str]]:
+        """Cuts each text into strings that each encode, with the template, to at most `max_tokens`.
+
+        Without `overlap`, which is in tokens, they join to the text. Cuts prefer a paragraph, then a
+        line, a sentence and a word.
+        """
+        return chunk_texts(self, texts, max_tokens, overlap, options)
+
     def pack(self, texts: Any, **options: Any) -> Batch:
         """Texts, a `Ragged` or a `Batch` as one row without padding, like `DataCollatorWithFlattening`.
 
@@ -177,12 +194,23 @@ class Tokenizer(Loadable):
         """Decodes the ids that follow a prompt, one `step` at a time."""
         return DecodeStream(self._decoder, prompt_ids, skip_special_tokens, errors, unknown_ids)
 
+    def decode_streams(
+        self,
+        prompts: Iterable[Iterable[int]] = (),
+        skip_special_tokens: bool = False,
+        errors: str = "replace",
+        unknown_ids: str = "raise",
+    ) -> DecodeStreams:
+        """A stream for each prompt's ids, all stepped at once. Streams can join and leave."""
+        return DecodeStreams(self._decoder, prompts, skip_special_tokens, errors, unknown_ids)
+
+    def token_bytes(self, skip_special_tokens: bool = False) -> list[bytes]:
+        """By id, the bytes that it adds in the middle of a text, as grammar engines want them."""
+        return self._decoder.token_bytes(skip_special_tokens)
+
     def convert_tokens_to_string(self, tokens: Iterable[str]) -> str:
         """Runs the decoder on token strings."""
-        listed = list(tokens) if isinstance(tokens, Iterable) else [tokens]
-        if not all(isinstance(token, str) for token in listed):
-            raise InvalidTypeError("convert_tokens_to_string takes strings. For ids, use decode.")
-        return self._decoder.chain.decode_tokens([NormalizedString(t).original for t in listed], "replace")
+        return decode_strings(self._decoder.chain, tokens, "replace")
 
     def normalize(self, text: str) -> NormalizedString:
         """The text after the normalisers, aligned with the original."""
