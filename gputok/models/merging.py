@@ -28,7 +28,7 @@ from gputok.runtime.language import (
     outlined,
     without_lowest_bit,
 )
-from gputok.structures.key_index import KeyIndex, build_key_index
+from gputok.structures.key_index import MISSING, KeyIndex, build_key_index
 from gputok.structures.tensors import table
 
 NO_MERGE = (1 << 24) - 1  # Above every rank.
@@ -56,8 +56,11 @@ class Merges(NamedTuple):
         result = self.results[pair + 1]
         return result >> 32, result & 0xFFFFFFFF
 
-    def greatest_rank(self) -> int:
-        return int(self.results[-1]) >> 32 if len(self.results) > 1 else 0
+    def listed(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Each pair's left, right, rank and merged id."""
+        slots = self.pairs.slots.numpy()
+        keys, index = np.divmod(slots[slots != MISSING], 1 << self.pairs.index_bits)
+        return *np.divmod(keys, 1 << self.id_bits), *np.divmod(self.results.numpy()[index + 1], 1 << 32)
 
     @device
     def merge(self, scratch: Scratch, base: int, count: int) -> int:

@@ -14,7 +14,7 @@ from gputok.runtime.language import I32, I64, U8, device, load_word, shift_right
 from gputok.structures.tensors import table, zeros
 
 MAX_BYTES, MAX_IDS = 15, 4
-_ENTRY = 4
+ENTRY = 4
 _TOP_BYTE = 56
 _PAYLOAD = (1 << _TOP_BYTE) - 1
 NO_KEY = -1  # As a second word.
@@ -24,6 +24,12 @@ NO_KEY = -1  # As a second word.
 def nth_id(first: int, second: int, number: int) -> int:
     """One of the ids that `PieceTable.probe` returned."""
     return (first if number < 2 else second) >> 32 * (number & 1) & 0xFFFFFFFF
+
+
+@device
+def unpack_ids(third: int, fourth: int) -> tuple[int, int, int]:
+    """From an entry's last two words: the count of ids, and the ids, two to a word."""
+    return fourth >> _TOP_BYTE, third, fourth & _PAYLOAD
 
 
 class PieceTable(NamedTuple):
@@ -41,24 +47,24 @@ class PieceTable(NamedTuple):
     @device
     def line(self, low: int, high: int) -> int:
         mixed = wrapping_mul(low, 0x5851F42D4C957F2D) ^ wrapping_mul(high, 0x2545F4914F6CDD1D)
-        return 2 * _ENTRY * shift_right(mixed, self.shift)
+        return 2 * ENTRY * shift_right(mixed, self.shift)
 
     @device
     def probe(self, line: int, low: int, high: int) -> tuple[int, int, int]:
         """The count of ids, or 0 for a miss, and the ids, two to a word."""
         entries = self.entries
-        entry = line + _ENTRY * ((entries[line] ^ low) | (entries[line + 1] ^ high) != 0)
+        entry = line + ENTRY * ((entries[line] ^ low) | (entries[line + 1] ^ high) != 0)
         found = (entries[entry] ^ low) | (entries[entry + 1] ^ high) == 0
-        last = entries[entry + 3]
-        return (last >> _TOP_BYTE) * found, entries[entry + 2], last & _PAYLOAD
+        count, first, second = unpack_ids(entries[entry + 2], entries[entry + 3])
+        return count * found, first, second
 
     @device
     def learn(self, low: int, high: int, ids: I32, at: int, count: int) -> None:
         entries, line = self.entries, self.line(low, high)
         if entries[line] == low and entries[line + 1] == high:
             return
-        for k in range(line, line + _ENTRY):
-            entries[k + _ENTRY] = entries[k]
+        for k in range(line, line + ENTRY):
+            entries[k + ENTRY] = entries[k]
         entries[line], entries[line + 1], entries[line + 2] = low, high, load_word(ids, at)
         entries[line + 3] = load_word(ids, at + 2) & _PAYLOAD | count << _TOP_BYTE
 
@@ -70,4 +76,4 @@ def new_piece_table(lines: int) -> PieceTable:
     """An empty table of at least so many cache lines."""
     bits = max(lines - 1, 1).bit_length()
     masks = np.uint8(0xFF) * (np.arange(16) < np.arange(MAX_BYTES + 2)[:, None] % 16)
-    return PieceTable(zeros(2 * _ENTRY << bits), 64 - bits, table(masks.view(np.int64), np.int64))
+    return PieceTable(zeros(2 * ENTRY << bits), 64 - bits, table(masks.view(np.int64), np.int64))

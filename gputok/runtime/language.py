@@ -109,6 +109,10 @@ def shift_right(word: int, bits: int) -> int:
     """`word >> bits`, filling with zeros."""
 
 
+def int32(value: int) -> int:
+    """A value that fits in 32 signed bits. Saying so lets a GPU use one instruction and not two."""
+
+
 def wrapping_add(left: int, right: int) -> int:
     """The low 64 bits of the sum."""
 

@@ -215,6 +215,11 @@ def _shift_right(call: Call) -> Any:
     return call.builder.lshr(*call.arguments)
 
 
+@lowers(language.int32)
+def _int32(call: Call) -> Any:
+    return call.builder.sext(call.builder.trunc(call.arguments[0], INT), WORD)
+
+
 @lowers(language.wrapping_add)
 def _wrapping_add(call: Call) -> Any:
     return call.builder.add(*call.arguments)

@@ -4,7 +4,7 @@ A warp is 32 threads, its lanes. Every lane must reach a `ballot`, a shuffle or 
 and every thread of a block a `barrier`. Only the barriers order memory between threads.
 """
 
-from gputok.runtime.language import F64, I16, I32, I64, Ints, device
+from gputok.runtime.language import F64, I16, I32, I64, Ints, device, int32
 
 WARP = 32
 
@@ -50,10 +50,6 @@ def load_vector(pointer: Ints, index: int) -> tuple[int, int]:
 
 def store_vector(pointer: Ints, index: int, low: int, high: int) -> None:
     """Writes sixteen aligned bytes in one access."""
-
-
-def int32(value: int) -> int:
-    """A value that fits in 32 signed bits. Saying so lets a GPU use one instruction and not two."""
 
 
 def relaxed(pointer: Ints) -> Ints:

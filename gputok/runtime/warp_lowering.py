@@ -73,11 +73,6 @@ def _store_vector(call: Call) -> None:
     call.builder.store(vector, call.address(_VECTOR), align=16)
 
 
-@lowers(warp.int32)
-def _int32(call: Call) -> Any:
-    return call.builder.sext(call.builder.trunc(call.arguments[0], INT), WORD)
-
-
 @lowers(warp.relaxed, lambda pointer: Pointer(pointer.dtype, "relaxed"))
 def _relaxed(call: Call) -> Any:
     return call.returned_pointer(call.builder.extract_value(call.arguments[0], 0))

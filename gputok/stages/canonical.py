@@ -15,13 +15,14 @@ from gputok.runtime.language import I32, U8, device
 from gputok.stages import utf8
 from gputok.stages.rewrite import ASCII_KEPT, INSERTED, Job, build_ascii_map, put_char
 from gputok.stages.stream import ALIGNMENT, SKIP, Stream
+from gputok.stages.traits import TOP, Traits, build_traits
 from gputok.structures.char_table import CharTable, build_char_table
 from gputok.structures.key_index import MISSING, KeyIndex, build_key_index
 from gputok.structures.tensors import table
 from gputok.unicode import tables
 from gputok.unicode.charset import CODE_POINTS
 
-_CLASS = 0xFF
+CLASS = 0xFF
 _JOINS = 0x100  # Composes with some character before it.
 
 
@@ -49,7 +50,7 @@ class Reorder(NamedTuple):
 
     @device
     def restarts(self, source: Stream, at: int) -> bool:
-        return _properties(self.properties, source, at) & _CLASS == 0
+        return _properties(self.properties, source, at) & CLASS == 0
 
     @device
     def rewrite(self, job: Job, at: int, stop: int, out: int) -> tuple[int, int]:
@@ -63,10 +64,10 @@ class Reorder(NamedTuple):
                 else (at, out)
             )
         origin, cursor, end, wanted = at, at, at, 0
-        while wanted <= _CLASS:
-            end, following = at, _CLASS + 1
+        while wanted <= CLASS:
+            end, following = at, CLASS + 1
             while not self.restarts(source, end):
-                kind = _properties(self.properties, source, end) & _CLASS
+                kind = _properties(self.properties, source, end) & CLASS
                 if kind == wanted:
                     inserted = source.marks[end] & INSERTED
                     if not inserted:
@@ -78,6 +79,10 @@ class Reorder(NamedTuple):
                 end = _after(source, end)
             wanted = following
         return end, out
+
+    def traits(self) -> Traits | None:
+        classes = self.properties.expanded() & CLASS
+        return build_traits(np.where(classes, classes, TOP), classes, kept_marks=0xFF)
 
 
 class Compose(NamedTuple):
@@ -116,11 +121,11 @@ class Compose(NamedTuple):
         source = job.source
         code, size = utf8.decode(source.text, at)
         originals = int(not source.marks[at] & INSERTED)
-        is_starter = self.properties.get(code) & _CLASS == 0
+        is_starter = self.properties.get(code) & CLASS == 0
         at, blocking = at + size, -1  # The class of the last character that was left over.
         while is_starter and not source.marks[at] & SKIP:
             other, size = utf8.decode(source.text, at)
-            kind, original = self.properties.get(other) & _CLASS, not source.marks[at] & INSERTED
+            kind, original = self.properties.get(other) & CLASS, not source.marks[at] & INSERTED
             pair = self.pairs.find(code << 21 | other) if blocking < kind else MISSING
             if pair != MISSING:
                 code, originals = self.composed[pair], originals + original

@@ -9,12 +9,13 @@ from gputok.runtime.language import I32, I64, U8, device, load_word, low_bits
 from gputok.spec import Prepend
 from gputok.stages import utf8
 from gputok.stages.rewrite import Job, build_ascii_map, build_shortcuts, leads_without, put_text
-from gputok.stages.stream import ORIGIN, SKIP, START, Stream
+from gputok.stages.stream import ALIGNMENT, ORIGIN, SKIP, START, Stream
+from gputok.stages.traits import ALWAYS_BUSY, TOP, Traits, build_traits
 from gputok.structures.char_table import CharTable, build_char_table
 from gputok.structures.tensors import byte_table, ends_of, table
 from gputok.unicode.charset import CODE_POINTS
 
-_UNCHANGED = 0  # Entry 0 is the prefix, which no character maps to.
+UNCHANGED = 0  # Entry 0 is the prefix, which no character maps to.
 
 
 class CharMap(NamedTuple):
@@ -40,7 +41,7 @@ class CharMap(NamedTuple):
             if (prefixed or mark & START) and self.wants_prefix(source, at, entry):
                 out = put_text(job, out, self.texts, 0, self.offsets[1], mark, at)
                 mark &= ~START
-            if entry == _UNCHANGED:
+            if entry == UNCHANGED:
                 out = job.put(out, load_word(source.text, at), size, mark, at)
             else:
                 start, end = self.offsets[entry], self.offsets[entry + 1]
@@ -57,12 +58,24 @@ class CharMap(NamedTuple):
         first = load_word(self.texts, self.offsets[entry]) if entry else load_word(source.text, at)
         return not self.unless_present or (first ^ load_word(self.texts, 0)) & low_bits(8 * size) != 0
 
+    def text_of(self, entry: int) -> str:
+        return self.texts.numpy()[slice(*self.offsets.numpy()[entry : entry + 2])].tobytes().decode()
+
+    def traits(self) -> Traits | None:
+        entries, has_prefix = self.entries.expanded(), bool(self.offsets[1])
+        if has_prefix and not self.first_only:
+            return None  # Pieces may be as short as words.
+        guards = np.where(entries == UNCHANGED, TOP, ALWAYS_BUSY)
+        guards[:128] = TOP
+        replacements = {byte: self.text_of(entry) for byte, entry in enumerate(entries[:128]) if entry}
+        return build_traits(guards, np.zeros_like(entries), ALIGNMENT | START, replacements, has_prefix)
+
 
 def build_char_map(mapping: Mapping[int, str], prefix: Prepend | None) -> CharMap:
     """With a prefix, no character may map to nothing; `unless_present` needs a one-character one."""
     prefix = prefix or Prepend("")
     distinct = {text: entry for entry, text in enumerate(dict.fromkeys(mapping.values()), 1)}
-    entries = np.full(CODE_POINTS, _UNCHANGED, np.int32)
+    entries = np.full(CODE_POINTS, UNCHANGED, np.int32)
     entries[list(mapping)] = [distinct[text] for text in mapping.values()]
     texts = [text.encode() for text in (prefix.text, *distinct)]
     of_ascii = {code: mapping.get(code, chr(code)) for code in range(128)}

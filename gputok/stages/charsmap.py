@@ -2,16 +2,21 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from gputok.runtime.language import I64, U8, device
 from gputok.spec import LongestCharsmap, Pattern
 from gputok.stages import utf8
-from gputok.stages.darts import Darts, Survey, key_openers
+from gputok.stages.darts import Darts, Survey, walk_chars
 from gputok.stages.match import IN_MATCH, MATCH_BEGINS
 from gputok.stages.rewrite import INSERTED, Job, build_ascii_map, build_shortcuts, put_char, put_text
 from gputok.stages.stream import NOTE_B, ORIGIN, SKIP, TRUSTED, Stream
-from gputok.structures.char_table import CharTable, build_char_table
+from gputok.stages.traits import ALWAYS_BUSY, TOP, Traits, build_traits
+from gputok.structures.char_table import CharTable, build_char_table, membership
 from gputok.structures.key_index import MISSING
 from gputok.structures.trie import Trie, build_trie
+from gputok.unicode.charset import CharSet
+from gputok.unicode.tables import char_class
 
 DUMMY = NOTE_B  # On the space that ByLongestKey adds after a piece.
 _SPACE = 0x20
@@ -55,8 +60,12 @@ class ByGrapheme(NamedTuple):
     @device
     def restarts(self, source: Stream, at: int) -> bool:
         before = utf8.char_start(source.text, at - 1)
-        if source.aligned or (source.marks[at] | source.marks[before]) & IN_MATCH:
+        if source.aligned:
             return False
+        if (source.marks[at] | source.marks[before]) & IN_MATCH:
+            for back in range(_SHORT_CLUSTER + 1):  # A long cluster is taken a character at a time.
+                if source.marks[at - back] & (SKIP | IN_MATCH | MATCH_BEGINS) != IN_MATCH:
+                    return False
         return self.darts.lookup(source.text, before, at, True)[0] == MISSING
 
     @device
@@ -102,6 +111,21 @@ class ByGrapheme(NamedTuple):
                     return found, char_end if found == MISSING else end
                 end += 1
         return self.darts.lookup(source.text, at, char_end, True)[0], char_end
+
+    def traits(self) -> Traits | None:
+        """A key of several characters is within a short cluster, so its second is one that can trail."""
+        openers, found = walk_chars(self.darts)
+        trailing = [char_class(f"GCB={name}") for name in ("Extend", "SpacingMark")]
+        guards = np.where(membership(CharSet.union([*trailing, CharSet.of("\n\u200d")])), 0, TOP)
+        changes = (found != MISSING) | openers & membership(char_class("GCB=Prepend")).astype(bool)
+        guards[128:][changes[128:]] = ALWAYS_BUSY
+        texts, ends = self.darts.replacements.numpy(), self.darts.ends.numpy()
+        replacements = {
+            byte: texts[at : ends[at]].tobytes().decode()
+            for byte, at in enumerate(found[:128])
+            if at != MISSING
+        }
+        return build_traits(guards, openers.astype(np.int32), ORIGIN | TRUSTED, replacements)
 
 
 @device
@@ -190,7 +214,7 @@ def build_by_grapheme(survey: Survey) -> ByGrapheme:
 def build_by_longest_key(survey: Survey, step: LongestCharsmap) -> ByLongestKey:
     protected = [piece.encode() for piece in step.protected]
     plain = {byte: chr(byte) for byte in survey.plain - {piece[0] for piece in protected}}
-    openers = key_openers(survey.darts)
+    openers = walk_chars(survey.darts)[0]
     openers[[ord(piece[0]) for piece in step.protected]] = 1
     return ByLongestKey(
         darts=survey.darts,

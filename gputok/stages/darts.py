@@ -114,15 +114,19 @@ def read_darts(data: bytes) -> Survey:
     return Survey(darts, growth, plain, frozenset(labels[inner].tolist()))
 
 
-def key_openers(darts: Darts) -> np.ndarray:
-    """1 for each code point that may start a key. All of those beyond 16 bits are taken to."""
-    units, codes = darts.units.numpy(), np.arange(0x10000)
-    size = 1 + (codes >= 0x80) + (codes >= 0x800)
-    base, alive = np.full(len(codes), _offset(units[0])), codes >= 0
-    for k in range(3):
-        bits = codes >> 6 * np.maximum(size - 1 - k, 0)
+def walk_chars(darts: Darts) -> tuple[np.ndarray, np.ndarray]:
+    """For each code point: whether it starts a key, and where its own replacement is, or MISSING."""
+    units, codes = darts.units.numpy(), np.arange(CODE_POINTS)
+    size = 1 + (codes >= 0x80) + (codes >= 0x800) + (codes >= 0x10000)
+    starts, found = np.zeros(CODE_POINTS, bool), np.full(CODE_POINTS, MISSING)
+    codes, size, base = codes[1:], size[1:], _offset(units[0])
+    for k in range(4):
+        bits = codes >> 6 * (size - 1 - k)
         byte = 0x80 | bits & 0x3F if k else np.where(size == 1, codes, 0xF00 >> size & 0xF0 | bits)
         index = np.minimum(base ^ byte, len(units) - 1)
-        alive &= (k >= size) | (units[index] & _LABEL == byte)
-        base = index ^ _offset(units[index])
-    return np.pad(alive, (0, CODE_POINTS - len(codes)), constant_values=True).astype(np.int32)
+        alive, base = units[index] & _LABEL == byte, index ^ _offset(units[index])
+        done, going = alive & (size == k + 1), alive & (size > k + 1)
+        keys = done & (units[index] & _ENDS_KEY != 0)
+        starts[codes[done]], found[codes[keys]] = True, units[base[keys]] & ~_VALUE
+        codes, size, base = codes[going], size[going], base[going]
+    return starts, found

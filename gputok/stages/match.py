@@ -45,8 +45,8 @@ class Scanner(NamedTuple):
     @device
     def step(self, state: int, symbol: int) -> tuple[int, int]:
         """The next state, and the output."""
-        cell = self.cells[state * self.symbols + symbol]
-        return cell >> OUTPUT_BITS, cell & OUTPUT
+        cell = self.cells[state * self.symbols + symbol & 0xFFFFFFFF]  # A GPU has 32-bit registers.
+        return cell >> OUTPUT_BITS & OUTPUT, cell & OUTPUT
 
     def machine(self) -> Machine:
         cells = self.cells.numpy().reshape(self.states, self.symbols)
@@ -84,9 +84,9 @@ def build_matcher(pattern: Pattern, behavior: Behavior | Literal["find"], invert
     symbols = np.insert(2 * (classes + 2), CONTINUATION, [CONTINUATION_SYMBOL, SKIPPED_SYMBOL])
     used = (2 * kept[:, None] + np.arange(2)).ravel()
     backward = Machine(backward.next[:, used], backward.output[:, used])
-    return Matcher(build_char_table(symbols[columns]), _scanner(backward), _scanner(forward))
+    return Matcher(build_char_table(symbols[columns]), build_scanner(backward), build_scanner(forward))
 
 
-def _scanner(machine: Machine) -> Scanner:
+def build_scanner(machine: Machine) -> Scanner:
     states, symbols = machine.next.shape
     return Scanner(table(machine.next << OUTPUT_BITS | machine.output), symbols, states)

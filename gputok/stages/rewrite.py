@@ -6,7 +6,8 @@ methods.
     restarts(source, at)        can work begin at this character, in the middle of a piece?
     rewrite(job, at, stop, out) writes what some text from `at` becomes; returns the new at, out
 
-A back end may divide the text at any restarts, and give each part to another thread.
+A back end may divide the text at any restarts, and give each part to another thread. A rule that
+changes little may also have `traits()`, by which a back end can tell what it would leave alone.
 """
 
 from collections.abc import Iterable, Mapping

@@ -20,6 +20,10 @@ class CharTable(NamedTuple):
     def get(self, code: int) -> int:
         return self.values[self.blocks[code >> _BITS] + (code & _SIZE - 1)]
 
+    def expanded(self) -> np.ndarray:
+        """The value of every code point."""
+        return self.values.numpy().reshape(-1, _SIZE)[self.blocks.numpy() >> _BITS].ravel()
+
 
 def build_char_table(values: np.ndarray) -> CharTable:
     distinct: dict[bytes, int] = {}

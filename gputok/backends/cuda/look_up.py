@@ -8,14 +8,23 @@ from gputok.backends.cuda.queues import LARGEST_CLASS, Queues, queue_start, size
 from gputok.backends.cuda.slots import EMPTY, ROW_SLOT, Slots
 from gputok.backends.cuda.state import MISSES, SIZE_CLASSES
 from gputok.backends.cuda.tiles import STRETCH, THREADS, TILE, WARPS, edges_of
-from gputok.models.piece_table import MAX_IDS, PieceTable, nth_id
+from gputok.models.piece_table import ENTRY, MAX_IDS, PieceTable, nth_id, unpack_ids
 from gputok.runtime.kernel import Kernel
-from gputok.runtime.language import I32, U8, atomic_add, count_bits, device, lowest_bit, without_lowest_bit
+from gputok.runtime.language import (
+    I32,
+    U8,
+    atomic_add,
+    count_bits,
+    device,
+    int32,
+    lowest_bit,
+    without_lowest_bit,
+)
 from gputok.runtime.warp import (
     WARP,
     ballot,
     barrier,
-    int32,
+    load_vector,
     shared_i32,
     shuffle,
     store_vector,
@@ -114,7 +123,7 @@ def _place_known(
             if stream.aligned:
                 slots.spans.note_added(stream, at, at)
         return True
-    count, first, second = pieces.probe(pieces.line(low, high), low, high)
+    count, first, second = _probe(pieces, low, high)
     if count == 0 or count > min(most_ids, room):
         return False
     for k in range(MAX_IDS):
@@ -124,3 +133,16 @@ def _place_known(
     if stream.aligned:
         slots.spans.note(stream, at, nth_id(first, second, 0), at, at + size)
     return True
+
+
+@device
+def _probe(pieces: PieceTable, low: int, high: int) -> tuple[int, int, int]:
+    """`PieceTable.probe` in few loads: each lane's goes to another line, so a warp's takes 32 turns."""
+    entry = pieces.line(low, high)
+    key = load_vector(pieces.entries, entry)
+    if key[0] != low or key[1] != high:
+        entry += ENTRY
+        key = load_vector(pieces.entries, entry)
+        if key[0] != low or key[1] != high:
+            return 0, 0, 0
+    return unpack_ids(*load_vector(pieces.entries, entry + 2))

@@ -21,11 +21,19 @@ from gputok.backends.cuda.tiles import (
     marks_of,
 )
 from gputok.runtime.kernel import Kernel
-from gputok.runtime.language import I16, I32, choose, device, lowest_bit, without_lowest_bit, wrapping_mul
+from gputok.runtime.language import (
+    I16,
+    I32,
+    choose,
+    device,
+    int32,
+    lowest_bit,
+    without_lowest_bit,
+    wrapping_mul,
+)
 from gputok.runtime.warp import (
     WARP,
     ballot,
-    int32,
     load_vector,
     relaxed,
     shared_i16,

@@ -1,22 +1,36 @@
 """Runs a rewriting rule on CUDA, in two launches: one counts the output, and one writes it.
 
-A thread takes four bytes, so that a warp's reads and writes each fall within a line or two of
-memory. It does everything from the first restart among them to the next thread's.
+A warp takes strips of 128 bytes. Most rules change little, so the first launch surveys the text
+with the rule's traits, and a strip in which nothing is busy is just copied. In any other strip a
+lane takes four bytes, so that the warp's accesses fall within a line or two of memory, and does
+everything from the first restart among them to the next lane's.
 """
 
 from typing import Any, NamedTuple
 
 from gputok.backends.cuda.state import PEAK
 from gputok.backends.cuda.sums import Sums
-from gputok.backends.cuda.tiles import THREADS
+from gputok.backends.cuda.survey import STRIP
+from gputok.backends.cuda.tiles import THREADS, WARPS
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import I32, I64, device
-from gputok.runtime.warp import WARP, warp_prefix
+from gputok.runtime.warp import WARP, load_vector, shuffle, store_vector, warp_prefix
 from gputok.stages.rewrite import next_restart, run_rule
 from gputok.stages.stream import Stream
 from gputok.structures.char_table import CharTable
 
-SHARE = 4  # Bytes for each thread.
+SHARE = STRIP // WARP  # Bytes for each lane.
+_NOT_COPIED = -1
+
+
+class Strips(NamedTuple):
+    """What the first launch tells the second."""
+
+    # [strip, 2]: where its output starts within its block's; and `start << 32 | stop` of the bytes
+    # to copy, or _NOT_COPIED.
+    notes: I64
+    starts: I32  # [strip, lane]: where a lane's output starts within its strip's.
+    per_warp: int  # Four, or one where the stream is too short to fill the device.
 
 
 class ByteJob(NamedTuple):
@@ -54,33 +68,56 @@ class ByteJob(NamedTuple):
 
 
 @device
-def _rewrite_share(item: int, rule: Any, job: ByteJob, out: int) -> int:
+def _rewrite_share(share: int, rule: Any, job: ByteJob, out: int) -> int:
     length = job.source.length()
-    stop = min((item + 1) * SHARE, length)
-    at = next_restart(rule, job.source, item * SHARE, stop)
+    stop = min((share + 1) * SHARE, length)
+    at = next_restart(rule, job.source, share * SHARE, stop)
     end = next_restart(rule, job.source, stop, length) if at < stop else at
     return run_rule(rule, job, at, end, out)[1]
 
 
 @Kernel
-def count_rewrite(item: int, rule: Any, source: Stream, sums: Sums, starts: I32) -> None:
-    """Leaves in `starts` where each thread's output starts within its block's."""
-    if (item & -THREADS) * SHARE >= source.length():
+def count_rewrite(item: int, rule: Any, survey: Any, source: Stream, strips: Strips, sums: Sums) -> None:
+    if item // THREADS * WARPS * strips.per_warp * STRIP >= source.length():
         return
-    size = min(_rewrite_share(item, rule, ByteJob(source, source, 0), 0), source.capacity + 1)
-    through = warp_prefix(size, item & WARP - 1)
-    starts[item] = sums.add(item, through) + through - size
+    first, lane = item // WARP * strips.per_warp, item & WARP - 1
+    quiet, cut = survey.quiet_strips(rule, source, first * STRIP, strips.per_warp, lane)
+    next_cut, total, before = shuffle(cut, lane + 1), 0, 0
+    for k in range(strips.per_warp):
+        before = total if lane == k else before
+        if quiet >> k & 1:
+            total += shuffle(next_cut - cut, k)
+            continue
+        share = (first + k) * WARP + lane
+        size = min(_rewrite_share(share, rule, ByteJob(source, source, 0), 0), source.capacity + 1)
+        through = warp_prefix(size, lane)
+        strips.starts[share], total = through - size, total + shuffle(through, WARP - 1)
+    before += sums.add(item, total)
+    if lane < strips.per_warp:
+        copied = cut << 32 | next_cut if quiet >> lane & 1 else _NOT_COPIED
+        store_vector(strips.notes, 2 * (first + lane), before, copied)
 
 
 @Kernel
-def write_rewrite(item: int, rule: Any, source: Stream, target: Stream, sums: Sums, starts: I32) -> None:
-    length = source.length()
+def write_rewrite(
+    item: int, rule: Any, survey: Any, source: Stream, target: Stream, strips: Strips, sums: Sums
+) -> None:
+    length, block, block_bytes = source.length(), item // THREADS, WARPS * strips.per_warp * STRIP
     if item == 0 and length == 0:
         target.set_length(0)
-    if (item & -THREADS) * SHARE >= length:
+    if block * block_bytes >= length:
         return
-    start = sums.before_block(item) + (starts[item] & 0xFFFFFFFF)
-    end = _rewrite_share(item, rule, ByteJob(source, target, target.capacity), start)
-    if item == (length - 1) // SHARE:
-        target.state[PEAK] = max(target.state[PEAK], end)
-        target.set_length(end)
+    base, first, lane = sums.before_block(item), item // WARP * strips.per_warp, item & WARP - 1
+    if item & THREADS - 1 == 0 and (block + 1) * block_bytes >= length:
+        target.state[PEAK] = max(target.state[PEAK], base + sums.blocks[block])
+        target.set_length(base + sums.blocks[block])
+    if base + sums.blocks[block] > target.capacity:
+        return
+    for strip in range(first, first + strips.per_warp):
+        out, copied = load_vector(strips.notes, 2 * strip)
+        if copied == _NOT_COPIED:
+            share = strip * WARP + lane
+            job = ByteJob(source, target, target.capacity)
+            _rewrite_share(share, rule, job, base + out + strips.starts[share])
+        else:
+            survey.copy(source, copied >> 32, copied & 0xFFFFFFFF, target, base + out, lane)

@@ -11,17 +11,15 @@ from gputok.backends.capacity import capacity_for, grown
 from gputok.backends.cuda.collate import checked_padding
 from gputok.backends.cuda.gpu import Gpu
 from gputok.backends.cuda.load import TextRows
-from gputok.backends.cuda.merging import build_warp_merger
-from gputok.backends.cuda.short_pieces import ONE_LANE_CLASSES, OneLane
-from gputok.backends.cuda.state import ARENA_USED, ARENA_USED_AGAIN, LONGEST, PEAK, SIZE_CLASSES, TOTAL
-from gputok.backends.cuda.workspace import Program, Room, Workspace
+from gputok.backends.cuda.program import build_program
+from gputok.backends.cuda.state import ARENA_USED, ARENA_USED_AGAIN, LONGEST, PEAK, TOTAL
+from gputok.backends.cuda.workspace import Room, Workspace
 from gputok.backends.layout import Matrix, new_matrix
 from gputok.backends.locations import locate_tokens
 from gputok.backends.request import BadText, Frame, Padding, Request, Tokens
 from gputok.compile.pipeline import Pipeline
 from gputok.errors import InvalidValueError
 from gputok.inputs.containers import BAD_OFFSETS
-from gputok.models.bpe import Bpe
 from gputok.models.randomness import random_settings
 from gputok.stages.stream import INVALID_OFFSETS, INVALID_TEXT, STATUS
 from gputok.structures.tensors import CPU
@@ -58,8 +56,8 @@ class Slice(NamedTuple):
 class Runner:
     def __init__(self, gpu: Gpu, host: Pipeline, blanks: torch.Tensor | None = None) -> None:
         self._gpu, self._blanks = gpu, gpu.tables(blanks)
-        self.pipeline = host.with_tables(gpu.tables)
-        self.program = _program_for(host, self.pipeline)
+        self.program = build_program(gpu, host)
+        self.pipeline = self.program.pipeline
         # For each byte of the last large slice: the most bytes at any stage, and the cells of the arena.
         self._growth, self._arena_share = min(host.growth, 1.25), 1 / 32
         self.idle: list[tuple[Hashable, Workspace]] = []
@@ -134,17 +132,6 @@ class Runner:
         self.idle.append((key, space))
         while sum(idle.scratch_bytes for _, idle in list(self.idle)) > _KEPT_BYTES:
             del self.idle[:1]
-
-
-def _program_for(host: Pipeline, pipeline: Pipeline) -> Program:
-    """An aligned run encodes every miss in the arena, which is the general way."""
-    model = pipeline.model.tables
-    if pipeline.aligned:
-        return Program(pipeline, None, 0)
-    if not isinstance(model, Bpe):
-        return Program(pipeline, OneLane(model), ONE_LANE_CLASSES)
-    merger = build_warp_merger(model, host.model.tables.merges.greatest_rank())
-    return Program(pipeline, merger, SIZE_CLASSES - 1 if merger else 0)
 
 
 def _roomy(capacity: int, rows: int) -> Room:

@@ -29,6 +29,7 @@ class Team(NamedTuple):
 
     start: int
     stop: int
+    size: int  # The most bytes in a piece of its class.
     base: int  # Its first cell. Each lane brings a spare one, which spreads the teams over the banks.
     leader: int  # Its first lane.
     lanes: int
@@ -70,9 +71,8 @@ def encode_short(item: int, worker: Any, stream: Stream, slots: Slots, queues: Q
             warp_barrier()
             if size and member == 0:
                 slots.ids[start] = EMPTY
-            team = Team(
-                start, start + size, (lane - member) * (cells + 1), lane - member, 1 << team_bits, member
-            )
+            leader, most = lane - member, SMALLEST_CLASS << size_class
+            team = Team(start, start + size, most, leader * (cells + 1), leader, 1 << team_bits, member)
             worker.encode(stream, team, slots)
             task += warps
         task -= tasks

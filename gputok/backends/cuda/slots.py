@@ -12,8 +12,8 @@ from gputok.backends.cuda.tiles import BLOCK_BYTES, STRETCH, THREADS, TILE
 from gputok.models.model import Scratch
 from gputok.models.spans import SPAN_WORDS, Spans
 from gputok.runtime.kernel import Kernel
-from gputok.runtime.language import I32, I64, U8, count_bits, device
-from gputok.runtime.warp import WARP, atomic_max, ballot, int32, load_vector, shuffle, warp_prefix
+from gputok.runtime.language import I32, I64, U8, count_bits, device, int32
+from gputok.runtime.warp import WARP, atomic_max, ballot, load_vector, shuffle, warp_prefix
 from gputok.stages.stream import Stream
 
 EMPTY, ROW_SLOT = -1, -2

@@ -3,8 +3,8 @@
 | tile | tile | ... 32 to a warp: a stretch | ... 4 stretches to a block |
 """
 
-from gputok.runtime.language import U8, choose, device, low_bits, lowest_bit, shift_right, wrapping_mul
-from gputok.runtime.warp import WARP, int32, load_vector
+from gputok.runtime.language import U8, choose, device, int32, low_bits, lowest_bit, shift_right, wrapping_mul
+from gputok.runtime.warp import WARP, load_vector
 from gputok.stages.stream import EVENT, SKIP, START, Stream
 
 TILE, THREADS = 16, 128

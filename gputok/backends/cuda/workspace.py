@@ -18,16 +18,17 @@ from gputok.backends.cuda.gpu import Gpu, Launch, launch_over
 from gputok.backends.cuda.load import TextRows, load_text, start_run
 from gputok.backends.cuda.long_pieces import Arena, Windows, encode_long, margin_for, mend_seams
 from gputok.backends.cuda.look_up import look_up
+from gputok.backends.cuda.program import Program, Rewrite
 from gputok.backends.cuda.queues import Queues, queue_cells
-from gputok.backends.cuda.rewrite import SHARE, count_rewrite, write_rewrite
+from gputok.backends.cuda.rewrite import SHARE, Strips, count_rewrite, write_rewrite
 from gputok.backends.cuda.running_sum import follow_sums
 from gputok.backends.cuda.short_pieces import encode_short
 from gputok.backends.cuda.slots import Output, Slots, compact, count_tokens, summarise
 from gputok.backends.cuda.state import STATE_WORDS, TOTAL
 from gputok.backends.cuda.sums import GROUP, Sums
+from gputok.backends.cuda.survey import STRIP
 from gputok.backends.cuda.tiles import STRETCH, THREADS, TILE
 from gputok.backends.locations import AlignedRun
-from gputok.compile.pipeline import Pipeline
 from gputok.models.model import new_scratch
 from gputok.models.piece_table import MAX_IDS
 from gputok.models.randomness import RANDOM_WORDS
@@ -39,14 +40,7 @@ from gputok.stages.match import Matcher, Scanner
 from gputok.stages.stream import SLACK, Stream, new_stream
 
 _BYTES_PER_SHORT_WARP, _BYTES_PER_LONG_THREAD = 256, 64  # Of capacity, for the kernels that take misses.
-
-
-class Program(NamedTuple):
-    """A pipeline on the device, and how its misses are encoded."""
-
-    pipeline: Pipeline
-    worker: Any  # For `encode_short`.
-    short_classes: int
+_FILLS_THE_DEVICE = 1 << 18  # Bytes. Below this, more and shorter warps finish sooner.
 
 
 class Room(NamedTuple):
@@ -87,7 +81,7 @@ class Workspace:
         self.random = self._buffer(RANDOM_WORDS, torch.int64)
         self._extents: dict[int, torch.Tensor] = {}
 
-        stream = self._add_stages()
+        stream = self._add_stages(program)
         slots = self._add_model(program, stream, samples)
         spans = self._buffer(SPAN_WORDS * capacity if stream.aligned else 1, torch.int32)
         ids, offsets = (
@@ -134,10 +128,10 @@ class Workspace:
         stream = new_stream(buffer, self.room.capacity, self.state, self._pipeline.aligned)
         return stream._replace(size=self._buffer(1, torch.int64))
 
-    def _add_stages(self) -> Stream:
+    def _add_stages(self, program: Program) -> Stream:
         """Rewrites go back and forth between two streams, and end in the one that is not in a pool."""
-        stages, aligned = [tables for tables, _ in self._pipeline.stages], self._pipeline.aligned
-        rewrites = sum(not isinstance(tables, Finder | Matcher | Fragmenter) for tables in stages)
+        stages, aligned = program.stages, self._pipeline.aligned
+        rewrites = sum(isinstance(tables, Rewrite) for tables in stages)
         codes = self._first.take(self.room.capacity, torch.int16)
         pair = [self._new_stream(self._buffer)]
         if rewrites:
@@ -172,11 +166,16 @@ class Workspace:
             self._buffer(stretches, torch.int32), self._buffer(stretches * scanner.states, torch.int16)
         )
 
-    def _add_rewrite(self, rule: Any, source: Stream, target: Stream) -> Stream:
-        threads, sums = source.capacity // SHARE, self._new_sums()
-        starts = self._second.afresh().take(threads, torch.int32)
-        self._add(threads, count_rewrite, rule, source, sums, starts)
-        self._add(threads, write_rewrite, rule, source, target, sums, starts)
+    def _add_rewrite(self, rewrite: Rewrite, source: Stream, target: Stream) -> Stream:
+        capacity, pool, sums = source.capacity, self._second.afresh(), self._new_sums()
+        per_warp = 1 if capacity < _FILLS_THE_DEVICE else STRETCH // STRIP
+        notes, starts = (
+            pool.take(2 * capacity // STRIP, torch.int64),
+            pool.take(capacity // SHARE, torch.int32),
+        )
+        strips, threads = Strips(notes, starts, per_warp), capacity // (SHARE * per_warp)
+        self._add(threads, count_rewrite, *rewrite, source, strips, sums)
+        self._add(threads, write_rewrite, *rewrite, source, target, strips, sums)
         return target
 
     def _add_model(self, program: Program, stream: Stream, samples: bool) -> Slots:

@@ -1,0 +1,76 @@
+"""BPE's merges as a cuckoo hash table, in which a lookup waits for memory once.
+
+    entry:  | right, left | rank, merged |        32 bits each, in one 16-byte load
+
+A pair is in one of two places, and a lookup loads both at once. The model's own table is smaller,
+which suits a CPU's caches, but takes three loads that each wait for the one before.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gputok.models.merging import NO_MERGE, Merges
+from gputok.runtime.language import I64, choose, device, int32
+from gputok.runtime.warp import load_vector
+from gputok.structures.key_index import MISSING
+from gputok.structures.tensors import table
+
+_ROUNDS = 200
+
+
+class PairTable(NamedTuple):
+    entries: I64
+    size: int
+    factor: int
+
+    @device
+    def look_up(self, left: int, right: int) -> tuple[int, int]:
+        """The rank, or NO_MERGE, and the merged id."""
+        first, second = _places(left, right, self.factor, self.size)
+        (one, its_result), (other, others_result) = (
+            load_vector(self.entries, 2 * first),
+            load_vector(self.entries, 2 * second),
+        )
+        key = left << 32 | right & 0xFFFFFFFF
+        result = choose(one == key, its_result, choose(other == key, others_result, NO_MERGE))
+        return int32(result), result >> 32
+
+
+@device
+def _places(left: int, right: int, factor: int, size: int) -> tuple[int, int]:
+    """Also takes arrays. Every step keeps to 32 bits."""
+    mixed = left * factor + right * 0x2C1B3C6D & 0xFFFFFFFF
+    first = (mixed ^ mixed >> 15) * 0x297A2D39 & 0xFFFFFFFF
+    second = (first ^ first >> 13 ^ right) * 0x1B873593 & 0xFFFFFFFF
+    return first * (size & 0x7FFFFFFF) >> 32, second * (size & 0x7FFFFFFF) >> 32
+
+
+def build_pair_table(merges: Merges) -> PairTable:
+    left, right, rank, merged = merges.listed()
+    size, factors = len(left) * 12 // 5 + 8, np.random.default_rng(0)
+    while True:
+        factor = int(factors.integers(1 << 30)) | 1
+        owners = _place(np.stack(_places(left, right, factor, size)), size)
+        if owners is not None:
+            rows = np.column_stack(
+                [np.append(left << 32 | right, -1), np.append(merged << 32 | rank, NO_MERGE)]
+            )
+            return PairTable(table(rows[owners], np.int64), size, factor)
+        size += size // 16
+
+
+def _place(choices: np.ndarray, size: int) -> np.ndarray | None:
+    """Each place's pair. All homeless pairs move in at once, and any pushed out try their other place."""
+    owners, sides = np.full(size, MISSING), np.zeros(choices.shape[1], np.intp)
+    homeless = np.arange(choices.shape[1])
+    for _ in range(_ROUNDS):
+        if not len(homeless):
+            return owners
+        places = choices[sides[homeless], homeless]
+        evicted = owners[places]
+        owners[places] = homeless
+        won = owners[places] == homeless
+        homeless = np.concatenate([homeless[~won], evicted[won & (evicted != MISSING)]])
+        sides[homeless] ^= 1
+    return None

@@ -1,0 +1,72 @@
+"""A pipeline in the form that suits a GPU, with its tables there."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from gputok.backends.cuda.gpu import Gpu
+from gputok.backends.cuda.merging import build_warp_merger
+from gputok.backends.cuda.short_pieces import ONE_LANE_CLASSES, OneLane
+from gputok.backends.cuda.state import SIZE_CLASSES
+from gputok.backends.cuda.survey import NoSurvey, Survey
+from gputok.compile.fusing import fuse_matchers
+from gputok.compile.pipeline import Pipeline
+from gputok.models.bpe import Bpe
+from gputok.runtime.warp import WARP
+from gputok.stages.added import Finder
+from gputok.stages.canonical import Compose, Reorder
+from gputok.stages.char_map import CharMap
+from gputok.stages.fragments import Fragmenter
+from gputok.stages.match import Matcher
+from gputok.stages.normal_form import NormalForm, can_fuse
+
+
+class Rewrite(NamedTuple):
+    rule: Any
+    survey: Survey | NoSurvey
+
+
+class Program(NamedTuple):
+    pipeline: Pipeline
+    stages: tuple[Finder | Matcher | Fragmenter | Rewrite, ...]
+    worker: Any  # For `encode_short`.
+    short_classes: int  # How many size classes it takes. Misses of the others are encoded in the arena.
+
+
+def build_program(gpu: Gpu, host: Pipeline) -> Program:
+    """An aligned run takes the general way at each turn."""
+    pipeline, model = host.with_tables(gpu.tables), host.model.tables
+    stages = tuple(map(gpu.tables, _stages_of(host)))
+    if host.aligned:
+        return Program(pipeline, stages, None, 0)
+    if not isinstance(model, Bpe):
+        return Program(pipeline, stages, OneLane(pipeline.model.tables), ONE_LANE_CLASSES)
+    if merger := build_warp_merger(model):
+        merger = merger._replace(bpe=pipeline.model.tables, pairs=gpu.tables(merger.pairs))
+    return Program(pipeline, stages, merger, SIZE_CLASSES - 1 if merger else 0)
+
+
+def _stages_of(pipeline: Pipeline) -> Iterator[Any]:
+    stages = [stage.tables for stage in pipeline.stages]
+    # A prefix for the first piece alone depends on which characters are aligned with the text's first.
+    aligns = pipeline.aligned or any(isinstance(stage, CharMap) and stage.first_only for stage in stages)
+    while stages:
+        stage = stages.pop(0)
+        if (
+            not aligns
+            and list(map(type, (stage, *stages[:2]))) == [CharMap, Reorder, Compose]
+            and can_fuse(stage)
+        ):
+            stage, stages = NormalForm(stage, stages[1]), stages[2:]
+        while type(stage) is Matcher and stages and (fused := _fused(stage, stages[0])):
+            stage, stages = fused, stages[1:]
+        if isinstance(stage, Finder | Matcher | Fragmenter):
+            yield stage
+        else:
+            traits = stage.traits() if hasattr(stage, "traits") and not pipeline.aligned else None
+            yield Rewrite(stage, Survey(traits) if traits else NoSurvey())
+
+
+def _fused(first: Matcher, second: Any) -> Matcher | None:
+    """The relay runs a state in each lane, so many more states than lanes would cost more than a pass."""
+    fused = fuse_matchers(first, second) if isinstance(second, Matcher) else None
+    return fused if fused and max(fused.backward.states, fused.forward.states) <= 2 * WARP else None
