@@ -95,6 +95,7 @@ def ptx(function: Callable[..., None], signature: Signature) -> bytes:
     )
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.set_option("gputok", "-nvptx-short-ptr")  # Addresses in shared memory take 32 bits.
     target = llvm.Target.from_triple(PTX_TRIPLE)
     machine = target.create_target_machine(cpu=PTX_GPU, features=PTX_VERSION, opt=3)
     module = _link(entry, _body(function, signature, "cuda"), function.__name__, machine)
@@ -122,7 +123,10 @@ def _link(entry: str, body: str, name: str, machine: Any) -> Any:
     options = llvm.create_pipeline_tuning_options(speed_level=3)
     options.loop_vectorization, options.loop_unrolling = machine.triple != PTX_TRIPLE, True
     passes = llvm.create_pass_builder(machine, options)
+    if machine.triple == PTX_TRIPLE:  # A GPU's registers have 32 bits. Told so, LLVM narrows what it can.
+        module.data_layout = module.data_layout.replace("n16:32:64", "n16:32")
     passes.getModulePassManager().run(module, passes)
+    module.data_layout = str(machine.target_data)
     module.verify()
     undefined = [f.name for f in module.functions if f.is_declaration and "numba" in f.name]
     if undefined:

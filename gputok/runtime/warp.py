@@ -52,6 +52,10 @@ def store_vector(pointer: Ints, index: int, low: int, high: int) -> None:
     """Writes sixteen aligned bytes in one access."""
 
 
+def least_of_4(pointer: I32, index: int) -> int:
+    """The least of the four values in sixteen aligned bytes."""
+
+
 def relaxed(pointer: Ints) -> Ints:
     """The same memory, for values that other threads may write meanwhile. Each access is atomic."""
 

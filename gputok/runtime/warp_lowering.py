@@ -73,6 +73,12 @@ def _store_vector(call: Call) -> None:
     call.builder.store(vector, call.address(_VECTOR), align=16)
 
 
+@lowers(warp.least_of_4)
+def _least_of_4(call: Call) -> Any:
+    values = call.builder.load(call.address(ir.VectorType(INT, 4)), align=16)
+    return call.builder.sext(call.llvm("llvm.vector.reduce.smin.v4i32", INT, values), WORD)
+
+
 @lowers(warp.relaxed, lambda pointer: Pointer(pointer.dtype, "relaxed"))
 def _relaxed(call: Call) -> Any:
     return call.returned_pointer(call.builder.extract_value(call.arguments[0], 0))

@@ -54,19 +54,27 @@ class ByGrapheme(NamedTuple):
     """
 
     darts: Darts
+    openers: CharTable  # 1 for each character that starts a key.
     shortcuts: I64
     ascii_map: U8
 
     @device
     def restarts(self, source: Stream, at: int) -> bool:
+        """Not within a key, nor after one: it may have been removed, and the alignment would lag."""
         before = utf8.char_start(source.text, at - 1)
         if source.aligned:
             return False
-        if (source.marks[at] | source.marks[before]) & IN_MATCH:
-            for back in range(_SHORT_CLUSTER + 1):  # A long cluster is taken a character at a time.
-                if source.marks[at - back] & (SKIP | IN_MATCH | MATCH_BEGINS) != IN_MATCH:
-                    return False
-        return self.darts.lookup(source.text, before, at, True)[0] == MISSING
+        if source.marks[before] & IN_MATCH:  # A long cluster is taken a character at a time.
+            for start in range(at - 1, at - 1 - _SHORT_CLUSTER, -1):
+                if source.marks[start] & MATCH_BEGINS:
+                    if self.openers.get(utf8.decode(source.text, start)[0]):
+                        return False
+                    break
+        return not self.is_key(source, before, at)
+
+    @device
+    def is_key(self, source: Stream, start: int, end: int) -> bool:
+        return self.darts.lookup(source.text, start, end, True)[0] != MISSING
 
     @device
     def rewrite(self, job: Job, at: int, stop: int, out: int) -> tuple[int, int]:
@@ -208,7 +216,12 @@ class ByLongestKey(NamedTuple):
 
 def build_by_grapheme(survey: Survey) -> ByGrapheme:
     plain = {byte: chr(byte) for byte in survey.plain}
-    return ByGrapheme(survey.darts, build_shortcuts(plain), build_ascii_map(plain))
+    return ByGrapheme(
+        survey.darts,
+        build_char_table(walk_chars(survey.darts)[0]),
+        build_shortcuts(plain),
+        build_ascii_map(plain),
+    )
 
 
 def build_by_longest_key(survey: Survey, step: LongestCharsmap) -> ByLongestKey:

@@ -16,21 +16,23 @@ from gputok.stages.char_map import UNCHANGED, CharMap
 from gputok.stages.rewrite import Job
 from gputok.stages.stream import ALIGNMENT, SKIP, START, TRUSTED, Stream
 from gputok.stages.traits import ALWAYS_BUSY, TOP, Traits, build_traits
+from gputok.structures.char_table import CharTable, build_char_table
 from gputok.structures.key_index import MISSING
 from gputok.unicode import tables
 
-_END = -1  # What a cursor reads at the end of its piece.
+_END = -1  # What a cursor reads at the end of its piece, or of its share of the text.
 
 
 class NormalForm(NamedTuple):
     decompose: CharMap  # With no prefix, and no character that maps to nothing.
     compose: Compose
+    pulls: CharTable  # As in `traits`: 0 for a character that nothing after it can change.
 
     @device
-    def read(self, source: Stream, cursor: int) -> tuple[int, int, int]:
+    def read(self, source: Stream, cursor: int, stop: int) -> tuple[int, int, int]:
         """The character at a cursor, its combining class, and the next cursor."""
         at, offsets = cursor >> 32, self.decompose.offsets
-        if source.marks[at] & SKIP:
+        if at >= stop or source.marks[at] & SKIP:
             return _END, 0, cursor
         code, size = utf8.decode(source.text, at)
         entry, following = self.decompose.entries.get(code), at + size << 32
@@ -42,18 +44,20 @@ class NormalForm(NamedTuple):
 
     @device
     def restarts(self, source: Stream, at: int) -> bool:
-        return self.compose.properties.get(self.read(source, at << 32)[0]) == 0
+        if self.pulls.get(utf8.decode(source.text, utf8.char_start(source.text, at - 1))[0]) == 0:
+            return True
+        return self.compose.properties.get(self.read(source, at << 32, at + 1)[0]) == 0
 
     @device
     def rewrite(self, job: Job, at: int, stop: int, out: int) -> tuple[int, int]:
         """Each turn composes a starter with its run of marks, or with the next starter."""
         source, mark = job.source, job.source.inherited(at)
-        starter, kind, cursor = self.read(source, at << 32)
+        starter, kind, cursor = self.read(source, at << 32, stop)
         if kind:  # The piece starts with marks.
             starter, cursor = _END, at << 32
         while True:
-            composed, has_leftovers, end, _ = self.take_marks(job, starter, cursor, -1, 0)
-            following, _, after = self.read(source, end)
+            composed, has_leftovers, end, _ = self.take_marks(job, starter, cursor, stop, -1, 0)
+            following, _, after = self.read(source, end, stop)
             pair = MISSING if has_leftovers else self.find_pair(composed, following)
             if pair != MISSING:
                 starter, cursor = self.compose.composed[pair], after
@@ -63,14 +67,14 @@ class NormalForm(NamedTuple):
                 out, mark = job.put(out, word, size, mark, at), mark & ~START
             if has_leftovers:
                 trust = source.marks[utf8.char_start(source.text, (end >> 32) - 1)] & TRUSTED
-                out = self.take_marks(job, starter, cursor, out, mark & ~TRUSTED | trust)[3]
+                out = self.take_marks(job, starter, cursor, stop, out, mark & ~TRUSTED | trust)[3]
             if end & 0xFFFFFFFF == 0:
                 return end >> 32, out
             starter, cursor = following, after
 
     @device
     def take_marks(
-        self, job: Job, starter: int, first: int, out: int, mark: int
+        self, job: Job, starter: int, first: int, stop: int, out: int, mark: int
     ) -> tuple[int, bool, int, int]:
         """Goes through a run of marks once for each class in it. Unless `out` is -1, writes the leftovers.
 
@@ -80,7 +84,7 @@ class NormalForm(NamedTuple):
         while wanted <= CLASS:
             cursor, next_class = first, CLASS + 1
             while True:
-                code, kind, following = self.read(job.source, cursor)
+                code, kind, following = self.read(job.source, cursor, stop)
                 if kind == 0:
                     break
                 if kind == wanted:
@@ -106,18 +110,21 @@ class NormalForm(NamedTuple):
         entries, properties = self.decompose.entries.expanded(), self.compose.properties.expanded()
         classes, canonical = properties & CLASS, tables.char_map("canonical")
         guards = np.where(properties > CLASS, 0, np.where(classes, classes, TOP))
-        pulls = np.where(entries != UNCHANGED, TOP, classes)
-        firsts = [ord(pair[0]) for pair in tables.compositions()]
-        pulls[firsts] = np.maximum(pulls[firsts], 1)
         changes = entries != UNCHANGED
         for code in self.compose.composed.tolist():  # These come back as they were.
             parts = canonical.get(code, "")
             if parts and self.decompose.text_of(entries[code]) == parts and not properties[ord(parts[0])]:
                 changes[code] = False
-        return build_traits(np.where(changes, ALWAYS_BUSY, guards), pulls, ALIGNMENT | START)
+        return build_traits(np.where(changes, ALWAYS_BUSY, guards), self.pulls.expanded(), ALIGNMENT | START)
 
 
-def can_fuse(decompose: CharMap) -> bool:
-    """Earlier steps may have been folded into the decomposition. They must be simple ones."""
-    sizes = np.diff(decompose.offsets.numpy())
-    return not sizes[0] and sizes[1:].all() and not decompose.entries.values[:128].any()
+def build_normal_form(decompose: CharMap, compose: Compose) -> NormalForm | None:
+    """None unless any earlier steps that were folded into the decomposition are simple ones."""
+    sizes, entries = np.diff(decompose.offsets.numpy()), decompose.entries.expanded()
+    if sizes[0] or not sizes[1:].all() or entries[:128].any():
+        return None
+    properties = compose.properties.expanded()
+    pulls = np.where(entries != UNCHANGED, TOP, properties & CLASS)
+    composing = [ord(char) for pair in tables.compositions() for char in pair]
+    pulls[composing] = np.maximum(pulls[composing], 1)
+    return NormalForm(decompose, compose, build_char_table(pulls))

@@ -16,11 +16,11 @@ from gputok.backends.cuda.slots import Slots
 from gputok.models.bpe import Bpe, PieceAlphabet
 from gputok.models.merging import NO_MERGE
 from gputok.models.model import Scratch
-from gputok.runtime.language import I32, choose, device, int32
+from gputok.runtime.language import choose, device, int32
 from gputok.runtime.warp import (
     WARP,
     ballot,
-    load_vector,
+    least_of_4,
     shared_f64,
     shared_i32,
     shared_i64,
@@ -95,12 +95,12 @@ class Cells(NamedTuple):
         best, first, step = _NO_KEY, int32(self.keys + 4 * team.member), int32(4 * team.lanes)
         if team.size > 16:
             for k in range(4, 8):
-                best = min(best, _least_of_four(self.scratch.ranks, int32(first + k * step)))
+                best = min(best, least_of_4(self.scratch.ranks, int32(first + k * step)))
         if team.size > 8:
             for k in range(2, 4):
-                best = min(best, _least_of_four(self.scratch.ranks, int32(first + k * step)))
+                best = min(best, least_of_4(self.scratch.ranks, int32(first + k * step)))
         for k in range(2):
-            best = min(best, _least_of_four(self.scratch.ranks, int32(first + k * step)))
+            best = min(best, least_of_4(self.scratch.ranks, int32(first + k * step)))
         distance = 1
         while distance < int32(team.lanes):
             best, distance = (
@@ -108,12 +108,6 @@ class Cells(NamedTuple):
                 int32(2 * distance),
             )
         return best
-
-
-@device
-def _least_of_four(keys: I32, at: int) -> int:
-    low, high = load_vector(keys, at)
-    return min(min(int32(low), int32(low >> 32)), min(int32(high), int32(high >> 32)))
 
 
 class WarpMerger(NamedTuple):

@@ -1,9 +1,10 @@
-"""BPE's merges as a cuckoo hash table, in which a lookup waits for memory once.
+"""BPE's merges as a cuckoo hash table, in which most lookups make one load.
 
-    entry:  | right, left | rank, merged |        32 bits each, in one 16-byte load
+    entry:  | right, left | rank and _LOOK_ON, merged |        32 bits each: one 16-byte load
 
-A pair is in one of two places, and a lookup loads both at once. The model's own table is smaller,
-which suits a CPU's caches, but takes three loads that each wait for the one before.
+A pair is in one of two places. _LOOK_ON says that some pair whose first place this is lies in its
+second. The model's own table is smaller, which suits a CPU's caches, but takes three loads that
+each wait for the one before.
 """
 
 from typing import NamedTuple
@@ -11,11 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gputok.models.merging import NO_MERGE, Merges
-from gputok.runtime.language import I64, choose, device, int32
+from gputok.runtime.language import I64, choose, device
 from gputok.runtime.warp import load_vector
 from gputok.structures.key_index import MISSING
 from gputok.structures.tensors import table
 
+_LOOK_ON = 1 << 30
 _ROUNDS = 200
 
 
@@ -28,13 +30,13 @@ class PairTable(NamedTuple):
     def look_up(self, left: int, right: int) -> tuple[int, int]:
         """The rank, or NO_MERGE, and the merged id."""
         first, second = _places(left, right, self.factor, self.size)
-        (one, its_result), (other, others_result) = (
-            load_vector(self.entries, 2 * first),
-            load_vector(self.entries, 2 * second),
-        )
         key = left << 32 | right & 0xFFFFFFFF
-        result = choose(one == key, its_result, choose(other == key, others_result, NO_MERGE))
-        return int32(result), result >> 32
+        found, result = load_vector(self.entries, 2 * first)
+        # With no branch, several lookups overlap. Lanes that are done all load entry 0, which is cheap.
+        looks_on = (found != key) & (result & _LOOK_ON != 0)
+        other, others_result = load_vector(self.entries, 2 * choose(looks_on, second, 0))
+        result = choose(found == key, result, choose(other == key, others_result, NO_MERGE))
+        return result & NO_MERGE, result >> 32
 
 
 @device
@@ -51,12 +53,12 @@ def build_pair_table(merges: Merges) -> PairTable:
     size, factors = len(left) * 12 // 5 + 8, np.random.default_rng(0)
     while True:
         factor = int(factors.integers(1 << 30)) | 1
-        owners = _place(np.stack(_places(left, right, factor, size)), size)
-        if owners is not None:
-            rows = np.column_stack(
-                [np.append(left << 32 | right, -1), np.append(merged << 32 | rank, NO_MERGE)]
-            )
-            return PairTable(table(rows[owners], np.int64), size, factor)
+        choices = np.stack(_places(left, right, factor, size))
+        if (owners := _place(choices, size)) is not None:
+            keys, results = np.append(left << 32 | right, -1), np.append(merged << 32 | rank, NO_MERGE)
+            entries = np.column_stack([keys[owners], results[owners]])
+            entries[choices[0][owners[choices[0]] != np.arange(len(left))], 1] |= _LOOK_ON
+            return PairTable(table(entries, np.int64), size, factor)
         size += size // 16
 
 

@@ -17,7 +17,7 @@ from gputok.stages.canonical import Compose, Reorder
 from gputok.stages.char_map import CharMap
 from gputok.stages.fragments import Fragmenter
 from gputok.stages.match import Matcher
-from gputok.stages.normal_form import NormalForm, can_fuse
+from gputok.stages.normal_form import build_normal_form
 
 
 class Rewrite(NamedTuple):
@@ -51,12 +51,9 @@ def _stages_of(pipeline: Pipeline) -> Iterator[Any]:
     aligns = pipeline.aligned or any(isinstance(stage, CharMap) and stage.first_only for stage in stages)
     while stages:
         stage = stages.pop(0)
-        if (
-            not aligns
-            and list(map(type, (stage, *stages[:2]))) == [CharMap, Reorder, Compose]
-            and can_fuse(stage)
-        ):
-            stage, stages = NormalForm(stage, stages[1]), stages[2:]
+        is_form = not aligns and list(map(type, (stage, *stages[:2]))) == [CharMap, Reorder, Compose]
+        if is_form and (form := build_normal_form(stage, stages[1])):
+            stage, stages = form, stages[2:]
         while type(stage) is Matcher and stages and (fused := _fused(stage, stages[0])):
             stage, stages = fused, stages[1:]
         if isinstance(stage, Finder | Matcher | Fragmenter):
