@@ -13,7 +13,7 @@ CUDA = pytest.param("cuda", marks=[needs_cuda, pytest.mark.cuda])
 
 @pytest.fixture(params=["cpu", "simulated", CUDA])
 def backend(request):
-    """The CPU schedule, the CUDA schedule on the CPU with every access checked, and a real GPU."""
+    """The CPU back end, the CUDA back end's PTX in the simulator, and a real GPU."""
     return request.param
 
 

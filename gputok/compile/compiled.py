@@ -17,7 +17,7 @@ class Compiled:
     def __init__(self, spec: Spec, runner: Runner, like: "Compiled | None" = None) -> None:
         """`like` has the same model and pre-tokenizers, so its model's tables are reused."""
         self.spec, self._runner = spec, runner
-        self.plain = compile_pipeline(spec, runner, like=like.plain if like else None)
+        self.plain: Pipeline = compile_pipeline(spec, runner, like=like.plain if like else None)
 
     @functools.cached_property
     def aligned(self) -> Pipeline:

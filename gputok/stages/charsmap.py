@@ -60,7 +60,7 @@ class ByGrapheme(NamedTuple):
 
     @device
     def restarts(self, source: Stream, at: int) -> bool:
-        """Not within a key, nor after one: it may have been removed, and the alignment would lag."""
+        """Not within a key, nor after one that is removed, since the alignment may lag there."""
         before = utf8.char_start(source.text, at - 1)
         if source.aligned:
             return False
@@ -70,11 +70,8 @@ class ByGrapheme(NamedTuple):
                     if self.openers.get(utf8.decode(source.text, start)[0]):
                         return False
                     break
-        return not self.is_key(source, before, at)
-
-    @device
-    def is_key(self, source: Stream, start: int, end: int) -> bool:
-        return self.darts.lookup(source.text, start, end, True)[0] != MISSING
+        found = self.darts.lookup(source.text, before, at, True)[0]
+        return found == MISSING or self.darts.ends[found] > found
 
     @device
     def rewrite(self, job: Job, at: int, stop: int, out: int) -> tuple[int, int]:

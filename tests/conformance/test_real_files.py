@@ -32,7 +32,7 @@ JSON_FILES = [
             "t5-small",
         )
     ),
-    *(f"{name}/tokenizer.json.gz" for name in ("llama3", "superbpe-200k")),
+    *(f"{name}/tokenizer.json.gz" for name in ("llama3", "superbpe-200k", "qwen3", "gemma3", "deepseek-v3")),
 ]
 MODEL_FILES = [
     *(f"{name}/tokenizer.model" for name in ("llama2", "mistral-v3", "spm-test-ja", "litert-lm-test")),
@@ -63,6 +63,15 @@ def documents(data):
     return [text for name in CORPORA for part in corpus(data, name)[: 1 + (EFFORT > 1)] for text in part]
 
 
+def assert_ids(backend, loaded, texts, expected):
+    """The simulator is slow, so it takes every so many rows, to make 300 kB; or all with more effort."""
+    step = 1 + sum(map(len, texts)) // 300_000 if backend == "simulated" and EFFORT == 1 else 1
+    hard = len(hard_texts())  # These come last, and are all taken.
+    taken = [*range(0, len(texts) - hard, step), *range(len(texts) - hard, len(texts))]
+    rows = on(backend, loaded).encode_batch([texts[k] for k in taken])
+    assert_rows([texts[k] for k in taken], rows.tolist(), [expected[k] for k in taken])
+
+
 def short_texts(data, specials=()):
     sample = [text[:600] for text in random.Random(0).sample(documents(data), 600)]
     return TRICKY + sample + odd_texts(400, extra=list(specials)[:20])
@@ -89,9 +98,8 @@ def test_tokenizer_json(data, name, backends):
     added = [token.content for token in reference.get_added_tokens_decoder().values()]
     assert loaded.get_vocab() == reference.get_vocab()
     for backend in backends:
-        tok = on(backend, loaded)
-        assert_rows(texts, tok.encode_batch(texts).tolist(), expected)
-        assert_like_tokenizers(tok, reference, short_texts(data, added))
+        assert_ids(backend, loaded, texts, expected)
+        assert_like_tokenizers(on(backend, loaded), reference, short_texts(data, added))
 
 
 @pytest.mark.parametrize("name", MODEL_FILES)
@@ -101,10 +109,10 @@ def test_sentencepiece_model(data, name, backends):
         sentencepiece.SentencePieceProcessor(model_proto=content),
         Tokenizer.from_bytes(content, "cpu"),
     )
-    texts = documents(data) + hard_texts() + short_texts(data, map(reference.id_to_piece, range(0, 800, 41)))
+    texts = documents(data) + short_texts(data, map(reference.id_to_piece, range(0, 800, 41))) + hard_texts()
     expected = reference.encode(texts)
     for backend in backends:
-        assert_rows(texts, on(backend, loaded).encode_batch(texts).tolist(), expected)
+        assert_ids(backend, loaded, texts, expected)
     assert_like_sentencepiece(loaded, reference, short_texts(data))
 
 
@@ -117,12 +125,11 @@ def test_rank_file(data, name, backends):
     }
     reference = tiktoken.Encoding(name, mergeable_ranks=ranks, **settings)
     loaded = Tokenizer.from_tiktoken(path, settings["pat_str"], settings["special_tokens"], "cpu")
-    texts = documents(data) + hard_texts() + short_texts(data, settings["special_tokens"])
+    texts = documents(data) + short_texts(data, settings["special_tokens"]) + hard_texts()
     expected = list(map(reference.encode_ordinary, texts))
     for backend in backends:
-        rows = on(backend, loaded).encode_batch(texts)
-        assert_rows(texts, rows.tolist(), expected)
-    assert loaded.batch_decode(rows) == texts
+        assert_ids(backend, loaded, texts, expected)
+    assert loaded.batch_decode(expected) == texts
 
 
 @pytest.mark.parametrize("name", VECTORS)
@@ -151,9 +158,8 @@ def test_patterns_of_other_families(data, name, backends):
     (reference, loaded), texts = twin_of(reference), documents(data)[::3] + hard_texts()
     expected = [encoding.ids for encoding in reference.encode_batch_fast(texts)]
     for backend in backends:
-        tok = on(backend, loaded)
-        assert_rows(texts, tok.encode_batch(texts).tolist(), expected)
-        assert_like_tokenizers(tok, reference, short_texts(data))
+        assert_ids(backend, loaded, texts, expected)
+        assert_like_tokenizers(on(backend, loaded), reference, short_texts(data))
 
 
 @pytest.mark.parametrize("name", HUB_NAMES)

@@ -6,7 +6,7 @@ from gputok.backends.cuda.state import MODE, PEAK, ROWS
 from gputok.backends.cuda.tiles import EACH_BYTE, THREADS, TILE
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import I64, U8, device, int32, load_word, shift_right, wrapping_add, wrapping_mul
-from gputok.runtime.warp import relaxed, store_vector
+from gputok.runtime.warp import atomic_max, relaxed, store_vector
 from gputok.stages import utf8
 from gputok.stages.stream import (
     INVALID_OFFSETS,
@@ -87,7 +87,8 @@ def load_text(item: int, rows: TextRows, stream: Stream) -> None:
 
 @device
 def _fail(stream: Stream, status: int) -> None:
-    relaxed(stream.state)[STATUS], relaxed(stream.size)[0] = status, 0
+    atomic_max(stream.state, STATUS, status)  # Bad offsets outrank the bad text that they may cause.
+    relaxed(stream.size)[0] = 0
 
 
 @device

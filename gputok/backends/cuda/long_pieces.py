@@ -142,13 +142,13 @@ def encode_long(
     threads: int,
 ) -> None:
     """The threads take turns at the tasks: the seams, and then the pieces from the longest class down."""
-    has_seams = windows.margin and queues.count(stream.state, SIZE_CLASSES - 1)
+    has_seams = windows.margin and queues.length(stream.state, SIZE_CLASSES - 1)
     task, size_class = item, SIZE_CLASSES
     tasks = stream.length() // (2 * windows.margin) + 1 if has_seams else 0
     while size_class >= queues.short_classes:
         if task >= tasks:
             task, size_class = task - tasks, size_class - 1
-            tasks = queues.count(stream.state, max(size_class, 0))
+            tasks = queues.length(stream.state, max(size_class, 0))
             continue
         seam, start = task, (2 * task - 1) * windows.margin
         if size_class < SIZE_CLASSES:
@@ -164,7 +164,7 @@ def mend_seams(
     item: int, model: Any, stream: Stream, slots: Slots, queues: Queues, windows: Windows, arena: Arena
 ) -> None:
     """The first seam of a piece at which the windows disagree encodes all of it."""
-    if not queues.count(stream.state, SIZE_CLASSES - 1) or stream.state[ARENA_USED] > arena.cells:
+    if not queues.length(stream.state, SIZE_CLASSES - 1) or stream.state[ARENA_USED] > arena.cells:
         return
     if not windows.is_seam(stream, item) or windows.agrees(item):
         return

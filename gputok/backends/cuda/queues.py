@@ -37,5 +37,5 @@ class Queues(NamedTuple):
         return self.starts[queue_start(self.capacity, size_class) + index]
 
     @device
-    def count(self, state: I64, size_class: int) -> int:
+    def length(self, state: I64, size_class: int) -> int:
         return state[MISSES + size_class]

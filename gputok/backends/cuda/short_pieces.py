@@ -61,7 +61,7 @@ def encode_short(item: int, worker: Any, stream: Stream, slots: Slots, queues: Q
     task, lane, cells = item // WARP, item & WARP - 1, worker.cells_per_lane()
     for size_class in range(queues.short_classes - 1, -1, -1):
         team_bits = max(highest_bit(SMALLEST_CLASS << size_class) - highest_bit(cells), 0)
-        count, teams = queues.count(stream.state, size_class), WARP >> team_bits
+        count, teams = queues.length(stream.state, size_class), WARP >> team_bits
         tasks = count + teams - 1 >> highest_bit(teams)
         while task < tasks:
             index, member, start, size = task * teams + (lane >> team_bits), lane & ~(-1 << team_bits), 0, 0

@@ -1,0 +1,43 @@
+"""The command that estimates a GPU's time."""
+
+import json
+import sys
+
+import pytest
+
+from benchmarks import gpu_model
+from tests import trained
+from tests.texts import sentences
+from tools import ptxsim
+
+pytestmark = pytest.mark.skipif(not ptxsim.has_compiler(), reason="ptxsim needs a C compiler")
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    def run(family, *flags):
+        (tmp_path / "tokenizer").write_bytes(trained.source(family))
+        (tmp_path / "texts.jsonl").write_text(
+            "".join(json.dumps({"text": text}) + "\n" for text in sentences(99))
+        )
+        files = ["--tokenizer", str(tmp_path / "tokenizer"), "--texts", str(tmp_path / "texts.jsonl")]
+        monkeypatch.setattr(sys, "argv", ["gpu_model", *files, "--bytes", "30000", *flags])
+        return gpu_model.main(), capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("family", ["gpt2", "spm bpe"])
+def test_json(run, family):
+    failed, printed = run(family, "--json")
+    figures = json.loads(printed)
+    assert list(figures) == ["exact", "gb_per_s", "batch_us", "launches", "scratch_per_byte"]
+    assert not failed
+    assert all(value > 0 for value in figures.values())
+
+
+def test_wrong_ids_are_reported_under_the_table(run, monkeypatch):
+    monkeypatch.setattr(gpu_model, "reference_ids", lambda *_: [])
+    failed, printed = run("gpt2")
+    assert failed
+    assert all(words in printed for words in ("| look_up |", "ESTIMATES", "'exact': False"))
