@@ -1,6 +1,8 @@
 """What the commands share."""
 
+import contextlib
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from itertools import cycle
 from pathlib import Path
@@ -21,7 +23,9 @@ TokenizerOption = Annotated[
 DeviceOption = Annotated[
     str | None, typer.Option(help="Such as cpu or cuda:0.", show_default="CUDA if there is one")
 ]
-FieldOption = Annotated[str, typer.Option(help="The field that holds the text, in JSON Lines and Parquet.")]
+KINDS_HELP = "text, JSON, JSON Lines, CSV, TSV, Parquet or Arrow"
+FIELD_HELP = "The field or column that holds the document. A nested one is written doc.body."
+FieldOption = Annotated[str, typer.Option(help=FIELD_HELP)]
 _COLOURS = "#c9b8f5", "#b5e3b5", "#f7dc9c", "#f5b3b3", "#a9d8f0"
 
 
@@ -31,6 +35,14 @@ def load(name: str | None, device: str | None) -> Tokenizer:
     if name.lower().endswith((".json", ".model")) and not Path(name).exists():
         raise NotFoundError(f"{name}: no such file.")
     return Tokenizer.from_pretrained(name, device)
+
+
+@contextlib.contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Prints warnings as the command's own notes, without Python's file and line."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(f"gputok: {message}", file=sys.stderr)
+        yield
 
 
 def input_lines() -> Iterator[list[str]]:

@@ -9,19 +9,34 @@ import typer
 from rich import progress as bars
 from rich.console import Console
 
-from gputok.cli.common import DeviceOption, FieldOption, TokenizerOption, load
-from gputok.corpus.run import SHARD_BYTES, tokenize_corpus
+from gputok.cli.common import FIELD_HELP, KINDS_HELP, DeviceOption, TokenizerOption, load, plain_warnings
+from gputok.corpus.manifest import SHARD_BYTES
+from gputok.corpus.run import tokenize_corpus
 from gputok.errors import InvalidValueError
+from gputok.formats.checks import decode_text, naming, read_file
 
 
 def corpus(
-    inputs: Annotated[
-        list[str], typer.Argument(help="Files, folders or globs of text, JSON Lines or Parquet.")
-    ],
+    inputs: Annotated[list[str], typer.Argument(help=f"Files, folders or globs of {KINDS_HELP}.")],
     out: Annotated[Path, typer.Option(help="The folder for the shards. Run again to resume.")],
     tokenizer: TokenizerOption = None,
     device: DeviceOption = None,
-    field: FieldOption = "text",
+    field: Annotated[
+        str | None, typer.Option(help=FIELD_HELP, show_default="text, or with --chat, messages")
+    ] = None,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="The field holds messages. Store the assistant's labels too.")
+    ] = False,
+    chat_template: Annotated[
+        Path | None, typer.Option(help="A Jinja file, in place of the tokenizer's chat template.")
+    ] = None,
+    include: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Of a folder, read only these: '*.parquet'.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Of a folder, leave these out: README.md.")
+    ] = None,
+    quotes: Annotated[bool, typer.Option(help="Whether quotes enclose fields in CSV and TSV.")] = True,
     lines: Annotated[bool, typer.Option("--lines", help="Each line of a text file is a document.")] = False,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Skip and count bad records.")] = False,
     shard_bytes: Annotated[int, typer.Option(help="Bytes of input for each shard.")] = SHARD_BYTES,
@@ -45,7 +60,10 @@ def corpus(
     tok = load(tokenizer, "cpu" if ray else device)
     if eos_token:
         tok.eos_token = eos_token
-    if not (tok.eos_token or tok.sep_token):
+    if chat_template:
+        with naming(chat_template):
+            tok.chat_template = decode_text(read_file(chat_template))
+    if not (chat or tok.eos_token or tok.sep_token):
         raise InvalidValueError("This tokenizer names no token to end documents with. Pass --eos-token.")
     columns = (
         bars.BarColumn(),
@@ -55,7 +73,7 @@ def corpus(
     )
     console, start = Console(stderr=True), time.perf_counter()
     reports: list[int] = []  # The first count of bytes done, and the latest.
-    with bars.Progress(*columns, console=console, disable=not console.is_terminal) as bar:
+    with plain_warnings(), bars.Progress(*columns, console=console, disable=not console.is_terminal) as bar:
         task = bar.add_task("", total=None)
 
         def show(done: int, total: int) -> None:
@@ -66,7 +84,7 @@ def corpus(
             inputs,
             out,
             tok,
-            field=field,
+            field=("messages" if chat else "text") if field is None else field,
             lines=lines,
             skip_bad=skip_bad,
             shard_bytes=shard_bytes,
@@ -75,6 +93,10 @@ def corpus(
             ray=ray,
             ray_gpus=device != "cpu",
             progress=show,
+            chat=chat,
+            quotes=quotes,
+            include=include or (),
+            exclude=exclude or (),
         )
     seconds, megabytes = time.perf_counter() - start, (reports[-1] - reports[0]) / 1e6
     print(

@@ -1,40 +1,45 @@
-"""Users' texts as Python strings, for the commands that hand them to another library."""
+"""Users' texts as Python strings, for the commands that do not make shards."""
 
-import gzip
-import zlib
+import warnings
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from pathlib import Path
 
-from gputok.corpus.files import InputFile, describe, find_files, plan_shards
+from gputok.cli.common import plain_warnings
+from gputok.corpus.files import find_files
+from gputok.corpus.kinds import CSV, TEXT, TSV, InputFile, Part, describe
 from gputok.corpus.manifest import Options
-from gputok.corpus.records import BadRecord, parse_line
-from gputok.errors import FormatError, check_installed
-from gputok.formats.checks import BOM
+from gputok.corpus.reading import checked, read_part
+from gputok.corpus.records import SKIP_HINT, MissingField
+from gputok.errors import FormatError
+
+_BATCH_TEXTS = 1024
 
 
 def documents(inputs: Iterable[Path], field: str) -> Iterator[list[str]]:
-    """In batches. A file of no known kind has a text a line. Only Parquet and zstd need pyarrow."""
-    for given in inputs:
-        for file in [describe(given)] if given.is_file() else find_files([given], None)[0]:
-            if file.kind == "parquet" or file.codec == "zstd":
-                check_installed("pyarrow", "corpus")
-                from gputok.corpus.reading import read_part
+    """The texts of anything that `gputok corpus --lines` reads, in batches.
 
-                options = Options(field, True, False, 1 << 62, True, None)
-                parts = (part for shard in plan_shards([file], options.shard_bytes, True) for part in shard)
-                yield from (block.texts.to_pylist() for part in parts for block in read_part(part, options))
-                continue
-            texts = _lines(file, field)
-            yield from iter(lambda: list(islice(texts, 1024)), [])  # noqa: B023
-
-
-def _lines(file: InputFile, field: str) -> Iterator[str]:
-    number = 0
+    A file of no known kind has a text a line. Only Parquet, Arrow and zstd need pyarrow.
+    """
+    options = Options(field, lines=True)
     try:
-        with (gzip.open if file.codec else open)(file.path, "rb") as lines:
-            for number, line in enumerate(lines, 1):
-                if (line := line.removeprefix(BOM) if number == 1 else line).strip():
-                    yield parse_line(line.removesuffix(b"\n"), file.kind == "jsonl", field)
-    except (BadRecord, OSError, EOFError, zlib.error) as problem:
-        raise FormatError(f"{file.path}, line {number}: {problem}.") from None
+        for given in inputs:
+            with plain_warnings():
+                files = [_named_file(given, options)] if given.is_file() else find_files([given], options)
+            for job in (job for file in files for job in read_part(Part(file), options)):
+                block = job.parse().documents
+                for start in range(0, len(block), _BATCH_TEXTS):
+                    texts = block[start : start + _BATCH_TEXTS]
+                    yield texts if isinstance(texts, list) else texts.to_pylist()
+    except FormatError as error:
+        raise FormatError(str(error).removesuffix(SKIP_HINT)) from None  # These commands have no such flag.
+
+
+def _named_file(path: Path, options: Options) -> InputFile:
+    file = describe(path)
+    try:
+        return checked(file, options)
+    except MissingField as error:
+        if file.kind not in (CSV, TSV) or options.field != Options().field:
+            raise
+        warnings.warn(f"{error} Until then, each line is a text.", stacklevel=1)
+        return checked(file._replace(kind=TEXT), options)

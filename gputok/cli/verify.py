@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gputok.cli.common import DeviceOption, FieldOption, TokenizerOption, load, visible
+from gputok.cli.common import KINDS_HELP, DeviceOption, FieldOption, TokenizerOption, load, visible
 from gputok.cli.documents import documents
 from gputok.errors import InvalidValueError, MissingExtraError
 from gputok.formats.source import Source
@@ -14,7 +14,7 @@ from gputok.formats.tiktoken_ranks import read_ranks
 
 
 def verify(
-    file: Annotated[Path, typer.Argument(help="JSON Lines, Parquet, or text with a text a line.")],
+    file: Annotated[Path, typer.Argument(help=f"A file of {KINDS_HELP}. Each line of text is a text.")],
     tokenizer: TokenizerOption = None,
     device: DeviceOption = None,
     field: FieldOption = "text",

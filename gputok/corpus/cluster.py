@@ -8,7 +8,7 @@ from typing import Any
 import ray
 import torch
 
-from gputok.corpus.files import Part
+from gputok.corpus.kinds import Part
 from gputok.corpus.manifest import Options
 from gputok.corpus.shard import make_shard
 from gputok.errors import DeviceError, GputokError, NotFoundError

@@ -1,19 +1,21 @@
 """Reads shards back."""
 
 import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from gputok.collate.extras import labels_of
 from gputok.corpus.indexed import Shard
 from gputok.corpus.manifest import read_manifest
 from gputok.errors import FormatError, InvalidValueError, check_count, check_index
 from gputok.formats.checks import StrPath, as_path
 from gputok.structures.tensors import ends_of
 
-_MOST_OPEN = 128
+_MOST_OPEN = 4096  # Shards. Linux allows a process about 65,000 maps.
 
 
 class CorpusDataset(torch.utils.data.Dataset[torch.Tensor]):
@@ -40,25 +42,43 @@ class CorpusDataset(torch.utils.data.Dataset[torch.Tensor]):
         return int(self._offsets[-1]) // (self._seq_len or 1)
 
     def __getitem__(self, index: int) -> torch.Tensor:
+        parts = [shard.ids[span] for shard, span in self._spans(index)]
+        return torch.from_numpy(np.concatenate(parts, dtype=np.int64))
+
+    def labels(self, index: int) -> torch.Tensor:
+        """The ids of an item, with -100 for those of a conversation that the assistant did not say."""
+        masks = [shard.mask[span] for shard, span in self._spans(index) if shard.mask is not None]
+        ids = self[index]
+        return labels_of(ids, torch.from_numpy(np.concatenate(masks) != 0)) if masks else ids
+
+    def _spans(self, index: int) -> Iterator[tuple[Shard, slice]]:
+        """Where the ids of an item lie."""
         at = check_index("item", index, len(self)) * (self._seq_len or 1)
         if self._seq_len is None:
-            shard, number = self._locate(at)
-            return torch.from_numpy(np.array(shard.document(number), np.int64))
-        parts, stop = [], at + self._seq_len
+            shard, document = self._locate(at)
+            yield shard, shard.span(document)
+            return
+        stop = at + self._seq_len
         while at < stop:
             shard, start = self._locate(at)
-            parts.append(shard.ids[start : start + stop - at])
-            at += len(parts[-1])
-        return torch.from_numpy(np.concatenate(parts, dtype=np.int64))
+            yield shard, slice(start, start + stop - at)
+            at += len(shard.ids) - start
 
     def _locate(self, at: int) -> tuple[Shard, int]:
         number = int(np.searchsorted(self._offsets, at, "right")) - 1
+        return self._shard(number), at - int(self._offsets[number])
+
+    def _shard(self, number: int) -> Shard:
         shard = self._open.get(number)
         if shard is None:
             if len(self._open) >= _MOST_OPEN:
                 self._open.clear()
-            shard = self._open[number] = Shard(self._folder / self._names[number])
-        return shard, at - int(self._offsets[number])
+            has_mask = self.manifest.get("options", {}).get("chat", False)
+            shard = self._open[number] = Shard(self._folder / self._names[number], has_mask)
+        return shard
+
+    def __repr__(self) -> str:
+        return f"CorpusDataset({str(self._folder)!r})"
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_open": {}}  # Pickling a map would copy the file.
@@ -73,3 +93,8 @@ def _check_file(path: Path, expected: dict[str, Any], verify: bool) -> None:
                 raise FormatError(
                     f"{path} is corrupt. Delete it, and run the same `gputok corpus` command again."
                 )
+
+
+def mapped_shards(corpus: CorpusDataset) -> list[Shard]:
+    """All that have documents, for the loader."""
+    return [corpus._shard(number) for number in range(len(corpus._names))]

@@ -1,124 +1,154 @@
-"""Finds a corpus's files, and divides them into shards. The division depends on nothing else."""
+"""Finds a corpus's files, and tells the user what was made of those that a folder or a glob gave."""
 
 import glob
-import hashlib
-import os
-from collections.abc import Iterable, Iterator
+import warnings
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from gputok.corpus.manifest import MANIFEST
-from gputok.errors import FormatError, InvalidValueError, NotFoundError
-from gputok.formats.checks import StrPath
+from gputok.corpus.kinds import ARROW, CODECS, CSV, KINDS, TEXT, TSV, InputFile, describe, kind_by_name
+from gputok.corpus.manifest import MANIFEST, Options
+from gputok.corpus.reading import checked
+from gputok.corpus.records import MissingField
+from gputok.errors import InvalidValueError, NotFoundError
+from gputok.formats.checks import StrPath, as_path, field, naming, parse_json, read_file
 
-_KINDS = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
-    **dict.fromkeys((".txt", ".text", ".md"), "text"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-}
-_CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-_SAMPLE_BYTES = 1 << 16
+# What the `datasets` library writes about a dataset. They hold no documents.
+_DATASET_NOTES = "dataset_info.json", "dataset_infos.json", "dataset_dict.json"
+_NAMES_SHOWN = 3
 
 
-class InputFile(NamedTuple):
-    path: str
-    size: int
-    modified_ns: int
-    sample_sha256: str  # Of its first and last 64 KiB.
+def find_files(
+    inputs: Iterable[StrPath],
+    options: Options,
+    out: Path | None = None,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    version_1_inputs: Collection[str] | None = None,
+) -> list[InputFile]:
+    """The files in the order given, with folders and globs sorted, each checked to be of its kind.
 
-    @property
-    def codec(self) -> str | None:
-        return _CODECS.get(Path(self.path).suffix.lower())
+    A file that is named is always read. One that is only found may be left out, with a warning.
+    `version_1_inputs` are the paths in a manifest of version 1 that is being resumed.
+    """
+    paths = _expand(inputs, out, include, exclude)
+    files: list[InputFile] = []
+    left_out: dict[str, list[Path]] = defaultdict(list)
+    lack_the_field: dict[InputFile, MissingField] = {}
+    for path, is_named in paths.items():
+        if not kind_by_name(path):
+            left_out["of unknown kinds"].append(path)
+            continue
+        file = describe(path)
+        is_optional = not is_named and file.path not in (version_1_inputs or ())
+        if is_optional and (reason := _reason_to_leave_out(file, options, version_1_inputs is not None)):
+            left_out[reason].append(path)
+            continue
+        try:
+            files.append(checked(file, options))
+        except MissingField as error:
+            if is_named or file.kind not in (CSV, TSV, ARROW):
+                raise
+            lack_the_field[file] = error
+    # A table without the field is metadata if it lies beside documents of another kind. Beside its
+    # own kind, or only a README, it more likely holds documents under another name.
+    kinds = {file.kind for file in files if not Path(file.path).name.lower().startswith("readme")}
+    for file, problem in lack_the_field.items():
+        if not kinds or file.kind in kinds:
+            raise problem
+        left_out[f"with no field {options.field!r}"].append(Path(file.path))
+    notes = [f"Left out {_listed(group, reason)}." for reason, group in left_out.items()]
+    if not files:
+        raise NotFoundError(" ".join([f"The inputs hold no file to read ({', '.join(KINDS)}).", *notes]))
+    for note in [*notes, *_note_mixed_kinds([file for file in files if not paths[Path(file.path)]])]:
+        warnings.warn(note, stacklevel=3)
+    return files
 
-    @property
-    def kind(self) -> str | None:
-        return _kind(Path(self.path))
+
+def _reason_to_leave_out(file: InputFile, options: Options, resumes_version_1: bool) -> str | None:
+    if Path(file.path).name in _DATASET_NOTES:
+        return "of notes about a dataset"
+    if options.chat and file.kind == TEXT:
+        return "of plain text"
+    if resumes_version_1 and not file.fits_version_1:
+        return "that these shards were started without"
+    return None
 
 
-class Part(NamedTuple):
-    """Of a file: the lines that start in a range of bytes, or a range of Parquet row groups."""
-
-    file: InputFile
-    start: int
-    stop: int | None  # None for all the rest.
-    size: int  # In bytes on disk.
-
-
-def _kind(path: Path) -> str | None:
-    plain = path.with_suffix("") if path.suffix.lower() in _CODECS else path
-    kind = _KINDS.get(plain.suffix.lower())
-    return None if kind == "parquet" and plain != path else kind
+def _note_mixed_kinds(files: Sequence[InputFile]) -> Iterator[str]:
+    by_kind = defaultdict(list)
+    for file in files:
+        by_kind[file.kind].append(Path(file.path))
+    if len(by_kind) > 1:
+        read = "; ".join(_listed(paths, f"as {kind}") for kind, paths in by_kind.items())
+        yield f"The inputs mix kinds. Reading {read}. To choose, pass --include or --exclude, or a glob."
 
 
-def describe(path: StrPath) -> InputFile:
-    with open(path, "rb") as file:
-        status, sample = os.fstat(file.fileno()), file.read(_SAMPLE_BYTES)
-        file.seek(max(status.st_size - _SAMPLE_BYTES, 0))
-        digest = hashlib.sha256(sample + file.read(_SAMPLE_BYTES)).hexdigest()
-    return InputFile(os.fspath(path), status.st_size, status.st_mtime_ns, digest)
+def _listed(paths: Sequence[Path], description: str) -> str:
+    names = ", ".join(path.name for path in paths[:_NAMES_SHOWN]) + ", ..." * (len(paths) > _NAMES_SHOWN)
+    return f"{len(paths):,} file{'s' * (len(paths) > 1)} {description} ({names})"
 
 
-def find_files(inputs: Iterable[StrPath], out: Path | None) -> tuple[list[InputFile], list[Path]]:
-    """The files in the order given, with folders and globs sorted; and those of unknown kinds."""
-    found: dict[Path, None] = {}
+def _expand(
+    inputs: Iterable[StrPath], out: Path | None, include: Sequence[str], exclude: Sequence[str]
+) -> dict[Path, bool]:
+    """Each path, and whether the user named it."""
+    paths: dict[Path, bool] = {}
     for given in inputs:
-        path = Path(given).expanduser()
+        path = as_path(given)
+        if path.is_file():
+            if not kind_by_name(path):
+                raise InvalidValueError(
+                    f"{given}: the name must end in one of {', '.join(KINDS)}; and, Parquet and Arrow "
+                    f"aside, may add one of {', '.join(CODECS)}."
+                )
+            paths[path.absolute()] = True
+            continue
         matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
         if not matches:
             raise NotFoundError(f"{given}: no such file or folder, and it matches none.")
-        if path.is_file() and not _kind(path):
-            raise InvalidValueError(
-                f"{given}: the name must end in one of {', '.join(_KINDS)}; and, Parquet aside, may add "
-                ".gz or .zst."
-            )
-        found |= dict.fromkeys(file.absolute() for match in matches for file in _walk(match, out))
-    files = [describe(path) for path in found if _kind(path)]
-    if not files:
-        raise NotFoundError(f"The inputs hold no file whose name ends in {', '.join(_KINDS)}.")
-    return files, [path for path in found if not _kind(path)]
+        for top, file in ((match, file) for match in matches for file in _walk(match)):
+            is_chosen = (not include or _matches(file, top, include)) and not _matches(file, top, exclude)
+            if is_chosen and not (out and _is_output(file, out)):
+                paths.setdefault(file.absolute(), False)
+    return paths
 
 
-def _walk(path: Path, out: Path | None, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Follows links, but not in circles. Hidden files and our own manifest are no input."""
+def _matches(file: Path, top: Path, patterns: Sequence[str]) -> bool:
+    """Whether a pattern matches the end of the file's path, or of a folder between `top` and it."""
+    return any(
+        path.match(pattern)
+        for pattern in filter(None, patterns)
+        for path in (file, *(folder for folder in file.parents if top in folder.parents))
+    )
+
+
+def _is_output(file: Path, out: Path) -> bool:
+    has_our_name = file.name == MANIFEST or (file.match("shard-*") and not kind_by_name(file))
+    return has_our_name and file.parent.resolve() == out.resolve()
+
+
+def _walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Follows links, but not in circles. Hidden files are no input."""
     if not path.is_dir():
-        if not out or path.resolve() != out.resolve() / MANIFEST:
-            yield path
+        yield path
+    elif (path / "state.json").is_file() and (path / "dataset_info.json").is_file():
+        yield from _saved_dataset(path)
     elif path.resolve() not in above:
-        for child in sorted(path.iterdir()):
-            if not child.name.startswith("."):
-                yield from _walk(child, out, (*above, path.resolve()))
+        children = [child for child in sorted(path.iterdir()) if not child.name.startswith(".")]
+        if (notes := path / "dataset_dict.json") in children:
+            children.remove(notes)
+            if len(splits := [child.name for child in children if child.is_dir()]) > 1:
+                warnings.warn(
+                    f"{path} has the splits {', '.join(splits)}. To read just one, name its folder.",
+                    stacklevel=1,
+                )
+        for child in children:
+            yield from _walk(child, (*above, path.resolve()))
 
 
-def plan_shards(files: Iterable[InputFile], shard_bytes: int, lines: bool) -> list[list[Part]]:
-    """Small files share a shard. Large ones are divided, unless they can only be read whole."""
-    shards: list[list[Part]] = []
-    size = shard_bytes
-    for part in (part for file in files for part in _parts(file, shard_bytes, lines)):
-        if size + part.size > shard_bytes or not shards:
-            shards.append([])
-            size = 0
-        shards[-1].append(part)
-        size += part.size
-    return shards
-
-
-def _parts(file: InputFile, shard_bytes: int, lines: bool) -> Iterator[Part]:
-    if file.kind == "parquet":
-        layout = open_parquet(file).metadata
-        for number in range(layout.num_row_groups):
-            share = layout.row_group(number).num_rows / max(layout.num_rows, 1)
-            yield Part(file, number, number + 1, int(file.size * share))
-    elif file.codec or (file.kind == "text" and not lines):
-        yield Part(file, 0, None, file.size)
-    else:
-        for start in range(0, file.size, shard_bytes):
-            yield Part(file, start, start + shard_bytes, min(shard_bytes, file.size - start))
-
-
-def open_parquet(file: InputFile) -> Any:
-    import pyarrow.parquet
-
-    try:
-        return pyarrow.parquet.ParquetFile(file.path, buffer_size=1 << 20, pre_buffer=False)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise FormatError(f"{file.path} is not a whole Parquet file: {error}") from None
+def _saved_dataset(folder: Path) -> list[Path]:
+    """The files of `datasets.save_to_disk`. Any other Arrow files there are caches of the same rows."""
+    with naming(state := folder / "state.json"):
+        entries = field(parse_json(read_file(state)), "_data_files", list)
+        return [folder / field(entry, "filename", str) for entry in entries]

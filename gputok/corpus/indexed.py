@@ -2,45 +2,70 @@
 
 | MMIDIDX\\0\\0 | version: u64 | dtype: u8 | sequences: u64 | document marks: u64 |
 | each sequence's length: i32 | its byte offset in .bin: i64 | marks 0, 1, ... n: i64 |
+
+Conversations also have a `.mask`, which is ours: a byte for each id, 1 if it has a label.
 """
 
 import struct
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
+from gputok.corpus.mapping import map_file
 from gputok.errors import FormatError
 from gputok.structures.tensors import ends_of
 
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"
 _CODES = {"uint16": 8, "int32": 4}
+_DOCUMENTS_AT_ONCE = 1 << 18
 
 
 def dtype_for(vocab_size: int) -> str:
     return "uint16" if vocab_size <= 1 << 16 else "int32"
 
 
-def index_bytes(lengths: np.ndarray, dtype: str) -> bytes:
-    pointers = ends_of(lengths)[:-1] * np.dtype(dtype).itemsize
-    header = _HEADER.pack(_MAGIC, 1, _CODES[dtype], len(lengths), len(lengths) + 1)
-    marks = np.arange(len(lengths) + 1, dtype="<i8")
-    return header + lengths.astype("<i4").tobytes() + pointers.astype("<i8").tobytes() + marks.tobytes()
+def index_bytes(lengths: IO[bytes], count: int, dtype: str) -> Iterator[bytes]:
+    """The index, a piece at a time, from a file of `count` lengths as the index has them."""
+
+    def stretches() -> Iterator[bytes]:
+        lengths.seek(0)
+        return iter(lambda: lengths.read(4 * _DOCUMENTS_AT_ONCE), b"")
+
+    yield _HEADER.pack(_MAGIC, 1, _CODES[dtype], count, count + 1)
+    yield from stretches()
+    tokens = 0
+    for stretch in stretches():
+        ends = tokens + ends_of(np.frombuffer(stretch, "<i4"))
+        yield (ends[:-1] * np.dtype(dtype).itemsize).astype("<i8").tobytes()
+        tokens = ends[-1]
+    for start in range(0, count + 1, _DOCUMENTS_AT_ONCE):
+        yield np.arange(start, min(start + _DOCUMENTS_AT_ONCE, count + 1), dtype="<i8").tobytes()
 
 
 class Shard:
     """A shard, mapped into memory."""
 
-    def __init__(self, prefix: Path) -> None:
-        index = np.memmap(prefix.with_suffix(".idx"), np.uint8, "r")
+    def __init__(self, prefix: Path, has_mask: bool) -> None:
+        self.prefix, index = prefix, map_file(prefix.with_suffix(".idx"))
         magic, _, code, count, _ = _HEADER.unpack_from(index.data)
         dtypes = {code: name for name, code in _CODES.items()}
         if magic != _MAGIC or code not in dtypes or len(index) != _HEADER.size + 20 * count + 8:
-            raise FormatError(f"{prefix}.idx is corrupt.")
-        self.ids = np.memmap(prefix.with_suffix(".bin"), dtypes[code], "r")
-        self._lengths = np.frombuffer(index, "<i4", count, _HEADER.size)
-        self._pointers = np.frombuffer(index, "<i8", count, _HEADER.size + 4 * count)
+            raise self.corrupt()
+        self.ids = map_file(prefix.with_suffix(".bin")).view(dtypes[code])
+        self.mask = map_file(prefix.with_suffix(".mask")) if has_mask else None
+        if self.mask is not None and len(self.mask) != len(self.ids):
+            raise self.corrupt()
+        self.lengths = np.frombuffer(index, "<i4", count, _HEADER.size)
+        self.pointers = np.frombuffer(index, "<i8", count, _HEADER.size + 4 * count)
 
-    def document(self, number: int) -> np.ndarray:
-        start = self._pointers[number] // self.ids.itemsize
-        return self.ids[start : start + self._lengths[number]]
+    def span(self, document: int) -> slice:
+        start = int(self.pointers[document]) // self.ids.itemsize
+        return slice(start, start + int(self.lengths[document]))
+
+    def corrupt(self) -> FormatError:
+        return FormatError(
+            f"{self.prefix}.idx is corrupt. Delete it, and run the same `gputok corpus` command again."
+        )

@@ -1,4 +1,8 @@
-"""`manifest.json`: what a folder of shards was made from, and which shards are finished."""
+"""`manifest.json`: what a folder of shards was made from, and which shards are finished.
+
+Version 2 adds conversations, whose shards have a `.mask`, and more kinds of input. A corpus that
+needs neither is still written as version 1.
+"""
 
 import contextlib
 import json
@@ -11,20 +15,27 @@ from typing import Any, BinaryIO, NamedTuple
 from gputok.errors import FormatError, GputokError, StorageError, UnsupportedError
 from gputok.formats.checks import field, naming, parse_json, read_file
 
-MANIFEST, MANIFEST_VERSION = "manifest.json", 1
+MANIFEST, MANIFEST_VERSION = "manifest.json", 2
 DRAFTS = ".*.draft"
 COUNTS = "documents", "tokens", "skipped"
+SHARD_BYTES = 1 << 28
 
 
 class Options(NamedTuple):
     """Everything but the tokenizer and the inputs that decides what the shards hold."""
 
-    field: str
-    lines: bool
-    skip_bad: bool
-    shard_bytes: int
-    add_special_tokens: bool
-    split_special_tokens: bool | None
+    field: str = "text"
+    lines: bool = False
+    skip_bad: bool = False
+    shard_bytes: int = SHARD_BYTES
+    add_special_tokens: bool = True
+    split_special_tokens: bool | None = None
+    chat: bool = False  # From version 2 on.
+    quotes: bool = True  # From version 2 on.
+
+    def as_stored(self, version: int) -> dict[str, Any]:
+        absent = ("chat", "quotes") if version == 1 else ()
+        return {name: value for name, value in self._asdict().items() if name not in absent}
 
 
 def shard_name(number: int) -> str:
@@ -70,12 +81,12 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def write_manifest(
-    folder: Path, identity: dict[str, Any], shards: list[dict[str, Any]], planned: int
+    folder: Path, version: int, identity: dict[str, Any], shards: list[dict[str, Any]], planned: int
 ) -> dict[str, Any]:
     """It holds no time and no trace of how the work was shared, so equal runs give equal bytes."""
     manifest = {
         "format": "gputok corpus",
-        "version": MANIFEST_VERSION,
+        "version": version,
         "complete": len(shards) == planned,
         **{name: sum(shard[name] for shard in shards) for name in COUNTS},
         **identity,

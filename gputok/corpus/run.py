@@ -1,16 +1,24 @@
 """Tokenizes a corpus, or whatever of it an earlier run did not finish."""
 
 import contextlib
+import hashlib
+import json
 import os
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Generator, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from gputok.corpus import indexed
-from gputok.corpus.files import find_files, plan_shards
-from gputok.corpus.manifest import DRAFTS, MANIFEST, Options, read_manifest, shard_name, write_manifest
+from gputok.corpus.encoding import text_options
+from gputok.corpus.files import find_files
+from gputok.corpus.folder import earlier_manifest, finished_shards, locked
+from gputok.corpus.kinds import InputFile
+from gputok.corpus.manifest import SHARD_BYTES, Options, shard_name, write_manifest
+from gputok.corpus.plan import plan_shards
+from gputok.corpus.shard import make_shard
 from gputok.errors import (
+    FormatError,
     GputokError,
     InvalidTypeError,
     InvalidValueError,
@@ -18,10 +26,12 @@ from gputok.errors import (
     check_count,
     check_installed,
 )
-from gputok.formats.checks import StrPath, as_path, field
+from gputok.formats.checks import StrPath, as_path
 from gputok.tokenizer import Tokenizer
 
-SHARD_BYTES = 1 << 28
+# The manifest lists every shard, so saving it after each of many small ones would take quadratic
+# time. It is saved again once the work since has taken this many times as long as saving did.
+_WORK_PER_SAVE = 10
 
 
 def tokenize_corpus(
@@ -38,155 +48,144 @@ def tokenize_corpus(
     ray: str | None = None,
     ray_gpus: bool = True,
     progress: Callable[[int, int], None] | None = None,
+    chat: bool = False,
+    quotes: bool = True,
+    include: str | Sequence[str] = (),
+    exclude: str | Sequence[str] = (),
 ) -> dict[str, Any]:
     """Writes `.bin` and `.idx` shards and `manifest.json` in `out`, and returns the manifest.
 
-    `inputs` are files, folders and globs. A JSON Lines record or a Parquet row is a document, and
-    so is a text file; or, with `lines`, each of its lines. `ray` is a cluster's address.
+    `inputs` are files, folders and globs; `include` and `exclude` are patterns that choose among the
+    files of the last two. A record or a row is a document, and so is a text file; or, with `lines`,
+    each of its lines. With `chat`, the field holds messages, and the assistant's labels are stored.
+    `quotes=False` is for CSV or TSV in which quotes are only text. `ray` is a cluster's address.
     `progress(done, total)` is told of bytes of input. Running it again does only what is missing.
     """
     check_installed("pyarrow", "corpus")
-    if not isinstance(tok, Tokenizer):
-        raise InvalidTypeError(f"tok must be a gputok.Tokenizer, not {type(tok).__name__}.")
     if ray is not None:
         check_installed("ray", "ray")
+    shard_bytes = check_count("shard_bytes", shard_bytes, least=1)
     options = Options(
-        field,
-        lines,
-        skip_bad,
-        check_count("shard_bytes", shard_bytes, least=1),
-        add_special_tokens,
-        split_special_tokens,
+        field, lines, skip_bad, shard_bytes, add_special_tokens, split_special_tokens, chat, quotes
     )
-    folder = as_path(out).absolute()
+    folder, tokenizer = as_path(out).absolute(), _describe_tokenizer(tok, options)
     try:
-        return _run(
-            [inputs] if isinstance(inputs, str | os.PathLike) else inputs,
-            folder,
-            tok,
+        files = find_files(
+            _one_or_many(inputs),
             options,
-            ray,
-            ray_gpus,
-            progress or (lambda done, total: None),
+            folder,
+            _one_or_many(include),
+            _one_or_many(exclude),
+            _version_1_inputs(folder),
         )
+        with locked(folder):
+            run = _Run(folder, tok, tokenizer, files, options, progress)
+            manifest = run.finish(run.make_here() if ray is None else run.make_on_ray(ray, ray_gpus))
     except OSError as error:
         if isinstance(error, GputokError):
             raise
         raise StorageError(f"{error.filename or folder}: {error.strerror}.") from error
-
-
-def _run(
-    inputs: Iterable[StrPath],
-    folder: Path,
-    tok: Tokenizer,
-    options: Options,
-    address: str | None,
-    use_gpus: bool,
-    progress: Callable[[int, int], None],
-) -> dict[str, Any]:
-    from gputok.corpus.reading import check_field
-    from gputok.corpus.shard import encoding_options, make_shard
-
-    files, ignored = find_files(inputs, folder)
-    if ignored:
-        warnings.warn(f"Left out {len(ignored)} files of unknown kinds, such as {ignored[0]}.", stacklevel=3)
-    for file in files:
-        if file.kind != "text" and check_field(file, options.field):
-            break
-    shards = plan_shards(files, options.shard_bytes, options.lines)
-    template = tok.encode("", **encoding_options(options))
-    identity = {
-        "dtype": indexed.dtype_for(len(tok)),
-        "tokenizer": {"fingerprint": tok.fingerprint, "vocab_size": len(tok), "empty_document": template},
-        "options": options._asdict(),
-        "inputs": [file._asdict() for file in files],
-    }
-    with _locked(folder):
-        finished = _finished_shards(folder, identity)
-        manifest = write_manifest(folder, identity, list(finished.values()), len(shards))
-        todo = {number: parts for number, parts in enumerate(shards) if shard_name(number) not in finished}
-        sizes = [sum(part.size for part in parts) for parts in shards]
-        total = sum(sizes)
-        done = reported = total - sum(sizes[number] for number in todo)
-
-        def advance(amount: int) -> None:
-            nonlocal reported
-            reported += amount
-            progress(reported, total)
-
-        advance(0)
-        made: Any = ((k, make_shard(tok, options, folder, k, parts, advance)) for k, parts in todo.items())
-        if address is not None and todo:
-            from gputok.corpus.cluster import make_shards_on_ray
-
-            made = make_shards_on_ray(address, tok, use_gpus, options, folder, todo)
-        with contextlib.closing(made):
-            for number, entry in made:
-                finished[entry["name"]], done = entry, done + sizes[number]
-                manifest = write_manifest(folder, identity, list(finished.values()), len(shards))
-                advance(done - reported)
+    if manifest["skipped"] and not manifest["documents"]:
+        raise FormatError(
+            f"Every record of {files[0].path}{' and the other inputs' * (len(files) > 1)} is bad, or is "
+            "not UTF-8. To see why, run without --skip-bad."
+        )
     return manifest
 
 
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Keeps a second run out, and clears away the drafts of any process that was killed."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        if os.name == "posix":
-            import fcntl
-
-            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise StorageError(f"Another run is writing to {folder}.") from None
-            except OSError:
-                pass  # Some network file systems have no locks.
-        _remove_drafts(folder)
-        stack.callback(_remove_drafts, folder)
-        yield
+def _one_or_many(given: Any) -> list[Any]:
+    return [given] if isinstance(given, str | os.PathLike) else list(given)
 
 
-def _remove_drafts(folder: Path) -> None:
-    for draft in folder.glob(DRAFTS):
-        draft.unlink(missing_ok=True)
+def _describe_tokenizer(tok: Tokenizer, options: Options) -> dict[str, Any]:
+    """All about it that decides what the shards hold."""
+    if not isinstance(tok, Tokenizer):
+        raise InvalidTypeError(f"tok must be a gputok.Tokenizer, not {type(tok).__name__}.")
+    described = {"fingerprint": tok.fingerprint, "vocab_size": len(tok)}
+    if not options.chat:
+        return described | {"empty_document": tok.encode("", **text_options(options))}
+    if not tok.chat_template:
+        raise InvalidValueError("This tokenizer has no chat template. Assign one, or pass --chat-template.")
+    if options.split_special_tokens is False:
+        raise InvalidValueError("With --chat, special tokens in a message are always kept as text.")
+    template = json.dumps([tok.chat_template, tok.bos_token, tok.eos_token], sort_keys=True, default=dict)
+    return described | {"chat_template": hashlib.sha256(template.encode()).hexdigest()}
 
 
-def _finished_shards(folder: Path, identity: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    if not (folder / MANIFEST).exists():
-        if any(folder.glob("shard-*.bin")):
-            raise InvalidValueError(f"{folder} has shards but no manifest. Use another folder.")
-        return {}
-    manifest = read_manifest(folder)
-    if not manifest["shards"] and not any(folder.glob("shard-*.bin")):
-        return {}
-    # A run that a bad record stopped may go on past it: the finished shards had none to skip.
-    if not manifest.get("complete") and identity["options"]["skip_bad"]:
-        manifest["options"] = field(manifest, "options", dict) | {"skip_bad": True}
-    for name in ("tokenizer", "options", "inputs"):
-        if manifest.get(name) != identity[name]:
-            raise InvalidValueError(
-                f"{folder} was started with different "
-                f"{name if name != 'tokenizer' else 'tokenizer settings'} "
-                f"({_difference(manifest.get(name), identity[name])}). Use another folder, or empty this one."
-            )
-
-    def is_there(name: str, size: int) -> bool:
-        return (folder / name).is_file() and (folder / name).stat().st_size == size
-
-    return {
-        shard["name"]: shard
-        for shard in manifest["shards"]
-        if all(is_there(name, file["size"]) for name, file in shard["files"].items())
-    }
+def _version_1_inputs(folder: Path) -> set[str] | None:
+    manifest = earlier_manifest(folder)
+    if not manifest or manifest["version"] != 1:
+        return None
+    return {file["path"] for file in manifest.get("inputs", ())}
 
 
-def _difference(before: Any, now: Any) -> str:
-    if isinstance(now, dict):
-        key = next((key for key in now if key not in before or before[key] != now[key]), None)
-        return f"{key} was {before.get(key)!r}, and is {now.get(key)!r}"
-    changed = [file["path"] for file in now if file not in before] + [
-        file["path"] for file in before if file not in now
-    ]
-    return f"{changed[0]} is new, changed or gone" if changed else "they are in another order"
+Made = Generator[tuple[int, dict[str, Any]], None, None]  # Each shard's number and its entry.
+
+
+class _Run:
+    """The shards that are still to be made, and the record of those that are finished."""
+
+    def __init__(
+        self,
+        folder: Path,
+        tok: Tokenizer,
+        tokenizer: dict[str, Any],
+        files: Sequence[InputFile],
+        options: Options,
+        progress: Callable[[int, int], None] | None,
+    ) -> None:
+        self.folder, self.tok, self.options, self.progress = folder, tok, options, progress
+        is_plain = not options.chat and options.quotes and all(file.fits_version_1 for file in files)
+        self.version = 1 if is_plain else 2
+        self.identity = {
+            "dtype": indexed.dtype_for(len(tok)),
+            "tokenizer": tokenizer,
+            "options": options.as_stored(self.version),
+            "inputs": [file.identity() for file in files],
+        }
+        self.finished = finished_shards(folder, self.version, self.identity)
+        shards = plan_shards(files, options)
+        self.todo = {k: parts for k, parts in enumerate(shards) if shard_name(k) not in self.finished}
+        self.sizes = [sum(part.size for part in parts) for parts in shards]
+        self.total_bytes = sum(self.sizes)
+        self.bytes_done = self.total_bytes - sum(self.sizes[number] for number in self.todo)
+
+    def make_here(self) -> Made:
+        for number, parts in self.todo.items():
+            yield number, make_shard(self.tok, self.options, self.folder, number, parts, self._advance)
+
+    def make_on_ray(self, address: str, use_gpus: bool) -> Made:
+        from gputok.corpus.cluster import make_shards_on_ray
+
+        if self.todo:
+            yield from make_shards_on_ray(address, self.tok, use_gpus, self.options, self.folder, self.todo)
+
+    def finish(self, made: Made) -> dict[str, Any]:
+        """Records the shards as they are made, and returns the final manifest."""
+        self._save()
+        self._advance(0)
+        bytes_finished = self.bytes_done
+        try:
+            with contextlib.closing(made):
+                for number, entry in made:
+                    self.finished[entry["name"]] = entry
+                    if time.monotonic() >= self.next_save:
+                        self._save()
+                    bytes_finished += self.sizes[number]
+                    self._advance(bytes_finished - self.bytes_done)
+        except BaseException:
+            with contextlib.suppress(OSError):  # The first error is the one to report.
+                self._save()
+            raise
+        return self._save()
+
+    def _save(self) -> dict[str, Any]:
+        start, shards = time.monotonic(), list(self.finished.values())
+        manifest = write_manifest(self.folder, self.version, self.identity, shards, len(self.sizes))
+        self.next_save = time.monotonic() + _WORK_PER_SAVE * (time.monotonic() - start)
+        return manifest
+
+    def _advance(self, size: int) -> None:
+        self.bytes_done += size
+        if self.progress:
+            self.progress(self.bytes_done, self.total_bytes)

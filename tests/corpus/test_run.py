@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from gputok import CorpusDataset, GputokError, tokenize_corpus
-from gputok.corpus import reading
+from gputok.corpus import records
 from tests import trained
 from tests.texts import TRICKY, sentences
 
@@ -24,7 +24,7 @@ CLEAN = b"".join(json.dumps({"text": text}).encode() + b"\n" for text in TEXTS)
 
 @pytest.fixture
 def tok(monkeypatch):
-    monkeypatch.setattr(reading, "_BLOCK_BYTES", 3000)
+    monkeypatch.setattr(records, "BLOCK_BYTES", 3000)
     return trained.load("gpt2", eos_token="</s>")
 
 
@@ -174,7 +174,7 @@ def test_bad_records_stop_the_run_or_are_counted(line, problem, tok, tmp_path):
         ("a.jsonl.gz", lambda: gzip.compress(CLEAN)[:-99], {"skip_bad": True}, "truncated"),
         ("a.jsonl.zst", lambda: VARIANTS["packed.jsonl.zst"]()[:-99], {"skip_bad": True}, "truncated"),
         ("a.txt", lambda: b"a\n\xff", {}, "line 2: .*UTF-8"),
-        ("a.csv", lambda: b"a", {}, "must end in"),
+        ("a.png", lambda: b"a", {}, "must end in"),
     ],
 )
 def test_bad_files(name, content, options, message, tok, tmp_path):
