@@ -7,7 +7,8 @@ from itertools import cycle, islice
 import pytest
 import torch
 
-from gputok import GputokError, PackedLoader, loader
+from gputok import GputokError, PackedLoader
+from gputok.loader import texts as text_source
 from tests import trained
 from tests.helpers import on
 from tests.texts import sentences
@@ -17,7 +18,7 @@ TEXTS = sentences(400)
 
 @pytest.fixture
 def tok(monkeypatch):
-    monkeypatch.setattr(loader, "_GROUP_TEXTS", 7)
+    monkeypatch.setattr(text_source, "_WINDOW_TEXTS", 7)
     return trained.load("gpt2", eos_token="</s>")
 
 

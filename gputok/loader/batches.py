@@ -1,0 +1,174 @@
+"""Copies one rank's share of the windows into batches.
+
+The windows' tokens, end to end, are cut into steps, and each step into one batch for each rank:
+
+    | rank 0 | rank 1 | rank 0 | rank 1 | ...
+    |     step 0      |     step 1      |
+"""
+
+import bisect
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from gputok.decoders.gather import IGNORED_ID
+from gputok.loader.window import COLUMNS, IDS, LENGTH, MASK, Window
+from gputok.runtime.kernel import Kernel
+from gputok.runtime.language import I64, Ints, choose, device, host_memory, prefetch
+from gputok.structures.tensors import ends_of
+
+_GROUP_TOKENS = 1 << 18  # A rank's batches are made this many tokens at a time, to spread Python's cost.
+_SPANS_AHEAD = 6  # Shuffled documents are far apart in memory, so each is fetched this much early.
+
+
+class Shape(NamedTuple):
+    seq_len: int
+    batch_size: int
+    rank: int
+    world_size: int
+    pad_id: int
+
+    @property
+    def step_tokens(self) -> int:
+        return self.world_size * self.batch_size * self.seq_len
+
+
+class Place(NamedTuple):
+    """A point in an epoch: so many tokens after the start of a window."""
+
+    key: dict[str, Any]
+    tokens: int = 0
+    long_documents: int = 0  # How many began before that point.
+
+
+class Group(NamedTuple):
+    """Batches that were made together. Each tensor is [batches, batch_size, seq_len]."""
+
+    tensors: dict[str, torch.Tensor]
+    places: list[Place]  # After each batch.
+
+
+class _Tensors(NamedTuple):
+    input_ids: Ints
+    labels: I64
+    position_ids: Ints
+
+
+class _Spans(NamedTuple):
+    table: I64  # `Window.spans`.
+    starts: I64  # The token at which each starts; and after the last, their total.
+    size: int
+    id_bytes: int
+
+
+@device
+def _span_at(spans: _Spans, token: int) -> int:
+    span, candidates = 0, spans.size
+    while candidates > 1:
+        half = candidates >> 1
+        span = choose(spans.starts[span + half] <= token, span + half, span)
+        candidates -= half
+    return span
+
+
+@device
+def _copy_ids(ids: Ints, count: int, out: _Tensors, at: int) -> None:
+    for k in range(count):
+        token = ids[k]
+        out.input_ids[at + k] = token
+        out.labels[at + k] = token
+        out.position_ids[at + k] = k
+
+
+@device
+def _copy_span(spans: _Spans, span: int, skip: int, count: int, pad_id: int, out: _Tensors, at: int) -> None:
+    """Positions count from 0, and the first token has no label, since nothing before it predicts it."""
+    ids, mask = spans.table[COLUMNS * span + IDS], spans.table[COLUMNS * span + MASK]
+    if ids == 0:
+        for k in range(count):
+            out.input_ids[at + k] = pad_id
+            out.labels[at + k] = IGNORED_ID
+            out.position_ids[at + k] = k
+    elif spans.id_bytes == 2:
+        _copy_ids(host_memory(ids + 2 * skip, 2), count, out, at)
+    else:
+        _copy_ids(host_memory(ids + 4 * skip, 4), count, out, at)
+    if mask:
+        has_label = host_memory(mask + skip, 1)
+        for k in range(count):
+            out.labels[at + k] = choose(has_label[k] != 0, out.labels[at + k], IGNORED_ID)
+    out.labels[at] = IGNORED_ID
+
+
+@Kernel
+def fill_batches(
+    item: int, spans: _Spans, first: int, shape: Shape, start: int, stop: int, out: _Tensors
+) -> None:
+    """Writes this rank's share of tokens `start` to `stop` of a group. `start` is the window's `first`."""
+    batch_tokens = shape.batch_size * shape.seq_len
+    step_tokens = batch_tokens * shape.world_size
+    for step in range(start // step_tokens, (stop - 1) // step_tokens + 1):
+        batch_start = step * step_tokens + shape.rank * batch_tokens
+        begin, end = max(batch_start, start), min(batch_start + batch_tokens, stop)
+        token, at, left = first + begin - start, step * batch_tokens + begin - batch_start, end - begin
+        span, column = _span_at(spans, token), at % shape.seq_len
+        while left > 0:
+            while spans.starts[span + 1] <= token:
+                span += 1
+            prefetch(host_memory(spans.table[COLUMNS * min(span + _SPANS_AHEAD, spans.size - 1) + IDS], 1), 0)
+            count = min(spans.starts[span + 1] - token, shape.seq_len - column)
+            _copy_span(spans, span, token - spans.starts[span], count, shape.pad_id, out, at)
+            token, at, left = token + count, at + count, left - count
+            column = 0 if column + count == shape.seq_len else column + count
+
+
+class Batcher:
+    """Takes windows, from a place in the first of them on, and gives groups of batches."""
+
+    def __init__(self, shape: Shape, dtype: torch.dtype, start: Place) -> None:
+        self._shape, self._dtype = shape, dtype
+        self._skip, self._long_documents = start.tokens, start.long_documents
+        self._steps = max(_GROUP_TOKENS // (shape.batch_size * shape.seq_len), 1)  # In each group.
+        self._filled = 0  # Tokens of the group that have been passed, of all the ranks.
+        self._end = start  # The place after the last token so far.
+
+    def groups(self, windows: Iterable[Window], drop_last: bool) -> Iterator[Group]:
+        for window in windows:
+            yield from self._take(window)
+        if not drop_last and (missing := -self._filled % self._shape.step_tokens):
+            end, padding = self._end, np.zeros((1, COLUMNS), np.int64)
+            padding[0, LENGTH] = missing
+            yield from (group._replace(places=[end]) for group in self._take(Window({}, padding, 0, None)))
+
+    def _take(self, window: Window) -> Iterator[Group]:
+        """Yields the steps that the window completes. One that it only begins waits for the next."""
+        step, starts = self._shape.step_tokens, ends_of(window.spans[:, LENGTH])
+        table = torch.from_numpy(window.spans)
+        spans = _Spans(table, torch.from_numpy(starts), len(table), window.id_bytes)
+        size = int(starts[-1])
+        at, self._skip = min(self._skip, size), max(self._skip - size, 0)
+        long_before = self._long_documents - bisect.bisect_left(window.long_starts, at)
+
+        def place(tokens: int) -> Place:
+            return Place(window.key, tokens, long_before + bisect.bisect_left(window.long_starts, tokens))
+
+        while at < size:
+            start = self._filled
+            if not start:
+                self._out = self._allocate()
+            stop = min(start + size - at, self._steps * step)
+            fill_batches(spans, at, self._shape, start, stop, self._out)
+            first, last = start // step, stop // step
+            if first < last:
+                tensors = {name: tensor[first:last] for name, tensor in self._out._asdict().items()}
+                yield Group(tensors, [place(at + (k + 1) * step - start) for k in range(first, last)])
+            at, self._filled = at + stop - start, stop % (self._steps * step)
+        self._end = place(size)
+        self._long_documents = self._end.long_documents
+
+    def _allocate(self) -> _Tensors:
+        size = self._steps, self._shape.batch_size, self._shape.seq_len
+        dtypes = self._dtype, torch.int64, self._dtype
+        return _Tensors(*(torch.empty(size, dtype=dtype, device="cpu") for dtype in dtypes))

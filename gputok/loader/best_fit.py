@@ -1,0 +1,95 @@
+"""Lays whole documents in rows, by best fit decreasing.
+
+The longest document goes first, and each goes to the fullest row that still has room for it:
+
+    lengths 3, 5, 2, 4, 1 in rows of 8   ->   [5, 3] and [4, 2, 1, padding]
+"""
+
+import numpy as np
+import torch
+
+from gputok.loader.window import COLUMNS, IDS, LENGTH, MASK, Window
+from gputok.runtime.kernel import Kernel
+from gputok.runtime.language import I64, device, low_bits, lowest_bit
+from gputok.structures.tensors import ends_of
+
+_NONE = -1
+
+
+@device
+def _least_room(has_room: I64, length: int, seq_len: int) -> int:
+    """The least room of any row that can take `length` tokens. A new row has `seq_len`."""
+    word = length >> 6
+    bits = has_room[word] & ~low_bits(length & 63)
+    while bits == 0 and word < seq_len >> 6:
+        word += 1
+        bits = has_room[word]
+    return (word << 6) + lowest_bit(bits) if bits else seq_len
+
+
+@Kernel
+def assign_rows(
+    item: int,
+    lengths: I64,
+    order: I64,
+    count: int,
+    seq_len: int,
+    tops: I64,
+    below: I64,
+    has_room: I64,
+    rows: I64,
+) -> None:
+    """Gives each span a row, which is known by the number of the span that opened it.
+
+    Rows with the same room left form a stack: `tops[room]` is its top, and `below[row]` the next.
+    Bit `room` of `has_room` is set while that stack has a row.
+    """
+    for k in range(count):
+        span = order[k]
+        room = _least_room(has_room, lengths[span], seq_len)
+        row = span
+        if room < seq_len:
+            row = tops[room]
+            tops[room] = below[row]
+            if tops[room] == _NONE:
+                has_room[room >> 6] &= ~(1 << (room & 63))
+        rows[span] = row
+        room -= lengths[span]
+        below[row] = tops[room]
+        tops[room] = row
+        has_room[room >> 6] |= 1 << (room & 63)
+
+
+def pack_whole(window: Window, seq_len: int) -> Window:
+    """The same documents, with padding, so that every `seq_len` tokens end at the end of a span.
+
+    Each row stands where its longest document did, so the rows are as well shuffled as the documents.
+    """
+    spans, opens_long = _cut_long_documents(window, seq_len)
+    lengths, count = spans[:, LENGTH].copy(), len(spans)
+    order, rows = np.argsort(-lengths, kind="stable"), np.empty(count, np.int64)
+    stacks = np.full(seq_len + 1, _NONE), np.empty(count, np.int64), np.zeros(seq_len // 64 + 1, np.int64)
+    assign_rows(
+        *map(torch.from_numpy, (lengths, order)), count, seq_len, *map(torch.from_numpy, (*stacks, rows))
+    )
+
+    room = seq_len - np.bincount(rows, lengths, count).astype(np.int64)
+    padded_rows = np.flatnonzero((room > 0) & (room < seq_len))
+    padding = np.zeros((len(padded_rows), COLUMNS), np.int64)
+    padding[:, LENGTH] = room[padded_rows]
+    by_row = np.argsort(np.concatenate([rows, padded_rows]), kind="stable")
+    spans = np.concatenate([spans, padding])[by_row]
+    long_starts = ends_of(spans[:, LENGTH])[:-1][np.pad(opens_long, (0, len(padding)))[by_row]]
+    return window._replace(spans=spans, long_starts=tuple(long_starts.tolist()))
+
+
+def _cut_long_documents(window: Window, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
+    """Cuts each into full rows and a remainder. Also tells which spans are the first of such a document."""
+    parts = -(-window.spans[:, LENGTH] // seq_len)
+    spans = np.repeat(window.spans, parts, axis=0)
+    skipped = (np.arange(len(spans)) - np.repeat(ends_of(parts)[:-1], parts)) * seq_len
+    opens_long = (skipped == 0) & (spans[:, LENGTH] > seq_len)
+    spans[:, IDS] += skipped * window.id_bytes
+    spans[:, MASK] += skipped * (spans[:, MASK] != 0)
+    spans[:, LENGTH] = np.minimum(spans[:, LENGTH] - skipped, seq_len)
+    return spans, opens_long

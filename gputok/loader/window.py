@@ -1,0 +1,37 @@
+"""A window: some thousands of documents, which are planned together.
+
+A window depends only on its source and its `key`, never on the number of ranks or on the windows
+before it. So a place in an epoch is a key and a count of tokens, and resuming plans just one window.
+Planning reads only the documents' lengths. Their ids stay where they are until a batch needs them.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+# The columns of `Window.spans`. A span is a document, a part of one, or padding.
+IDS = 0  # The address of its first id, or 0 for padding.
+MASK = 1  # The address of a byte for each id, which is 1 if it has a label; or 0 if all have.
+LENGTH = 2
+COLUMNS = 3
+
+
+class Window(NamedTuple):
+    key: dict[str, Any]  # From which its source can make it again. It is stored in the loader's state.
+    spans: np.ndarray  # [spans, COLUMNS] of int64, in the order in which they fill the rows.
+    id_bytes: int  # 2 or 4.
+    memory: Any  # Keeps alive what the addresses point to.
+    long_starts: tuple[int, ...] = ()  # The token at which each document longer than a row starts.
+
+
+class Source(Protocol):
+    @property
+    def identity(self) -> dict[str, Any]:
+        """All that decides the windows, so that a state from another source can be refused."""
+
+    @property
+    def first_key(self) -> dict[str, Any]: ...
+
+    def windows(self, epoch: int, key: dict[str, Any]) -> Iterator[Window]:
+        """From that key to the end of the epoch."""
