@@ -15,21 +15,14 @@ from benchmarks.data import corpus, megabytes
 from benchmarks.report import Table
 
 
-def _run(job: str, data: Path, *arguments) -> dict:
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks.streams",
-        job,
-        str(torch.get_num_threads()),
-        data,
-        *map(str, arguments),
-    ]
+def in_a_process(module: str, *arguments) -> dict:
+    """Runs a module with the count of threads and the arguments. It prints its figures last, as JSON."""
+    command = [sys.executable, "-m", module, *map(str, (torch.get_num_threads(), *arguments))]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
 
 
-def _memory(name: str = "VmHWM") -> float:
-    """This process's peak, or with "VmRSS" its present, resident megabytes."""
+def memory(name: str = "VmHWM") -> float:
+    """This process's resident megabytes: the peak; "VmRSS" for now; "RssAnon" for now, without files."""
     return int(Path("/proc/self/status").read_text().split(f"{name}:")[1].split()[0]) * 1024 / 1e6
 
 
@@ -39,7 +32,10 @@ def loader(data: Path) -> Table:
         ("PackedLoader", "packed", 50),
         ("DataLoader and transformers", "dataloader", 1),
     ]
-    rows = [{"loader": name, "passes": passes, **_run(job, data, passes)} for name, job, passes in jobs]
+    rows = [
+        {"loader": name, "passes": passes, **in_a_process("benchmarks.streams", job, data, passes)}
+        for name, job, passes in jobs
+    ]
     return Table(
         "Batches of 8 by 1,024 GPT-2 tokens of English. Later passes repeat the text, and show only memory",
         rows,
@@ -60,7 +56,10 @@ def corpora(data: Path) -> Table:
             ("gigatoken encode_files, not written", "gigatoken", "large"),
             ("datasets.map and transformers", "datasets", "small"),
         ]
-        rows = [{"how": how, **_run(job, data, f"{folder}/{name}.jsonl")} for how, job, name in jobs]
+        rows = [
+            {"how": how, **in_a_process("benchmarks.streams", job, data, f"{folder}/{name}.jsonl")}
+            for how, job, name in jobs
+        ]
     return Table(
         "JSON Lines to GPT-2 ids. The file repeats the English corpus, which favours every cache alike", rows
     )
@@ -108,16 +107,16 @@ def _loader_job(job: str, data: Path, passes: int) -> dict:
     start = time.perf_counter()
     tokens = sum(batch.numel() for batch in batches)
     speed = {"million tokens/s": tokens / (time.perf_counter() - start) / 1e6} if passes == 1 else {}
-    return speed | {"peak MB": _memory()}
+    return speed | {"peak MB": memory()}
 
 
 def _corpus_job(job: str, data: Path, path: Path) -> dict:
     size, out, extra = path.stat().st_size / 1e6, path.with_name("out"), {}
     if job == "memory":
         tok, texts = _gputok(data), [json.loads(line)["text"] for line in path.open("rb")]
-        size, before, start = megabytes(texts), _memory("VmRSS"), time.perf_counter()
+        size, before, start = megabytes(texts), memory("VmRSS"), time.perf_counter()
         ids = tok.encode_batch(texts, add_eos=True, dtype=torch.int32).ids
-        extra = {"MB beyond input and output": _memory() - before - ids.nbytes / 1e6}
+        extra = {"MB beyond input and output": memory() - before - ids.nbytes / 1e6}
     elif job == "shards":
         import pyarrow.json  # noqa: F401
 
@@ -141,11 +140,11 @@ def _corpus_job(job: str, data: Path, path: Path) -> dict:
         )
     speed = size / (time.perf_counter() - start)
     shutil.rmtree(out, ignore_errors=True)
-    return {"MB": size, "MB/s": speed, "peak MB": _memory(), **extra}
+    return {"MB": size, "MB/s": speed, "peak MB": memory(), **extra}
 
 
 if __name__ == "__main__":
-    job, threads, data, argument = sys.argv[1:]
+    threads, job, data, argument = sys.argv[1:]
     torch.set_num_threads(int(threads))
     is_loader = job in ("packed", "dataloader")
     print(

@@ -20,7 +20,7 @@ from gputok.runtime.language import I64, Ints, choose, device, host_memory, pref
 from gputok.structures.tensors import ends_of
 
 _GROUP_TOKENS = 1 << 18  # A rank's batches are made this many tokens at a time, to spread Python's cost.
-_SPANS_AHEAD = 6  # Shuffled documents are far apart in memory, so each is fetched this much early.
+_SPANS_AHEAD = 12  # Shuffled documents are far apart in memory, so each is fetched this much early.
 
 
 class Shape(NamedTuple):
@@ -74,6 +74,16 @@ def _span_at(spans: _Spans, token: int) -> int:
 
 
 @device
+def _prefetch_span(spans: _Spans, span: int) -> None:
+    """Two cache lines of ids hold most of a short document. The processor follows a long one by itself."""
+    ids = host_memory(spans.table[COLUMNS * span + IDS], 1)
+    prefetch(ids, 0)
+    prefetch(ids, min(spans.table[COLUMNS * span + LENGTH] * spans.id_bytes, 64))
+    if spans.table[COLUMNS * span + MASK]:
+        prefetch(host_memory(spans.table[COLUMNS * span + MASK], 1), 0)
+
+
+@device
 def _copy_ids(ids: Ints, count: int, out: _Tensors, at: int) -> None:
     for k in range(count):
         token = ids[k]
@@ -117,7 +127,7 @@ def fill_batches(
         while left > 0:
             while spans.starts[span + 1] <= token:
                 span += 1
-            prefetch(host_memory(spans.table[COLUMNS * min(span + _SPANS_AHEAD, spans.size - 1) + IDS], 1), 0)
+            _prefetch_span(spans, min(span + _SPANS_AHEAD, spans.size - 1))
             count = min(spans.starts[span + 1] - token, shape.seq_len - column)
             _copy_span(spans, span, token - spans.starts[span], count, shape.pad_id, out, at)
             token, at, left = token + count, at + count, left - count

@@ -67,7 +67,7 @@ def pack_whole(window: Window, seq_len: int) -> Window:
     """
     spans, opens_long = _cut_long_documents(window, seq_len)
     lengths, count = spans[:, LENGTH].copy(), len(spans)
-    order, rows = np.argsort(-lengths, kind="stable"), np.empty(count, np.int64)
+    order, rows = _sorting_order(seq_len - lengths, seq_len), np.empty(count, np.int64)
     stacks = np.full(seq_len + 1, _NONE), np.empty(count, np.int64), np.zeros(seq_len // 64 + 1, np.int64)
     assign_rows(
         *map(torch.from_numpy, (lengths, order)), count, seq_len, *map(torch.from_numpy, (*stacks, rows))
@@ -77,10 +77,15 @@ def pack_whole(window: Window, seq_len: int) -> Window:
     padded_rows = np.flatnonzero((room > 0) & (room < seq_len))
     padding = np.zeros((len(padded_rows), COLUMNS), np.int64)
     padding[:, LENGTH] = room[padded_rows]
-    by_row = np.argsort(np.concatenate([rows, padded_rows]), kind="stable")
-    spans = np.concatenate([spans, padding])[by_row]
+    by_row = _sorting_order(np.concatenate([rows, padded_rows]), count)
+    spans = np.concatenate([spans, padding]).take(by_row, axis=0)
     long_starts = ends_of(spans[:, LENGTH])[:-1][np.pad(opens_long, (0, len(padding)))[by_row]]
     return window._replace(spans=spans, long_starts=tuple(long_starts.tolist()))
+
+
+def _sorting_order(values: np.ndarray, most: int) -> np.ndarray:
+    """Stable. NumPy sorts values of up to 16 bits in linear time, so they are made as narrow as can be."""
+    return np.argsort(values.astype(np.min_scalar_type(most)), kind="stable")
 
 
 def _cut_long_documents(window: Window, seq_len: int) -> tuple[np.ndarray, np.ndarray]:

@@ -17,7 +17,7 @@ import numpy as np
 from gputok.corpus.dataset import CorpusDataset
 from gputok.corpus.indexed import dtype_for
 from gputok.errors import InvalidValueError
-from gputok.loader.shuffle import IN_ORDER, ShuffledCorpus
+from gputok.loader.shuffle import ShuffledCorpus
 from gputok.loader.window import Window
 from gputok.tokenizer import Tokenizer
 
@@ -62,10 +62,8 @@ class Mixture:
             parts = [c.spans(draw * k // self._windows, draw * (k + 1) // self._windows) for c, draw in drawn]
             yield Window({"window": k}, _interleave(parts), self._id_bytes, drawn)
 
-    def _seed_for(self, epoch: int, corpus: int) -> int:
-        if self._seed is None:
-            return IN_ORDER
-        return int.from_bytes(hashlib.sha256(f"{self._seed} {epoch} {corpus}".encode()).digest()[:8]) >> 1
+    def _seed_for(self, epoch: int, corpus: int) -> tuple[int, int, int] | None:
+        return None if self._seed is None else (self._seed, epoch, corpus)
 
 
 def _draws(sizes: Sequence[tuple[int, int]], weights: Iterable[float]) -> list[int]:

@@ -169,16 +169,21 @@ class PackedLoader:
                     yield Batch(zip(tensors, parts))
 
     def _groups(self, epoch: int, start: Place) -> Iterator[Group]:
-        """Runs in the thread. With CUDA it has a stream of its own, so that training does not wait for it."""
-        on_cuda = self._device.type == "cuda"
-        with torch.cuda.stream(torch.cuda.Stream(self._device)) if on_cuda else contextlib.nullcontext():
-            batcher = Batcher(self._shape, self._dtype, start)
-            for tensors, places in batcher.groups(self._windows(epoch, start.key), self._drop_last):
+        """One thread copies ids into batches, while another tokenizes or plans the next window."""
+        batcher, planned = Batcher(self._shape, self._dtype, start), self._windows(epoch, start.key)
+        with contextlib.closing(ahead(planned, self._device)) as windows, self._side_stream():
+            for tensors, places in batcher.groups(windows, self._drop_last):
                 yield Group({name: tensor.to(self._device) for name, tensor in tensors.items()}, places)
 
     def _windows(self, epoch: int, key: dict[str, Any]) -> Iterator[Window]:
-        for window in self._source.windows(epoch, key):
-            yield pack_whole(window, self._shape.seq_len) if self._is_whole else window
+        with self._side_stream():
+            for window in self._source.windows(epoch, key):
+                yield pack_whole(window, self._shape.seq_len) if self._is_whole else window
+
+    def _side_stream(self) -> contextlib.AbstractContextManager[Any]:
+        """With CUDA each thread has a stream of its own, so that training does not wait for it."""
+        on_cuda = self._device.type == "cuda"
+        return torch.cuda.stream(torch.cuda.Stream(self._device)) if on_cuda else contextlib.nullcontext()
 
 
 def _source(

@@ -1,10 +1,12 @@
 """Finds the documents at any places of a shuffled corpus, without a table of the order.
 
-The order is a Feistel network, which maps each number of so many bits to another, one to one. A
+The order is a Feistel network, which maps the cells of a grid to each other, one to one. A
 result beyond the last document is mapped again until it is in range. So the order takes no memory,
 and does not depend on any library's random numbers. Loader states rely on it: it must never change.
 """
 
+import hashlib
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -27,17 +29,15 @@ from gputok.runtime.language import (
 )
 from gputok.structures.tensors import ends_of, table
 
-IN_ORDER = -1  # As a seed.
-_ROUNDS = 3  # Each changes both halves of the number.
-_LEAST_BITS = 8  # With fewer, some orders of a tiny corpus would be likelier than others.
+_ROUNDS = 3  # Each moves both the row and the column.
+_LEAST_SIDE_BITS = 4  # In a smaller grid, some orders of a tiny corpus would be likelier than others.
 
 
 class _Shards(NamedTuple):
     """An entry for each shard of a corpus."""
 
     firsts: I64  # The number of its first document; and after the last shard, the count of them.
-    lengths: I64  # This and the next three are addresses in its maps.
-    pointers: I64
+    pointers: I64  # This and the next two are addresses in its maps.
     ids: I64
     masks: I64  # 0 if it has none.
     tokens: I64
@@ -46,24 +46,33 @@ class _Shards(NamedTuple):
 
 
 @device
-def _mix(value: int) -> int:
-    """A hash in which every bit of the value affects the high bits."""
-    value = wrapping_mul(value ^ shift_right(value, 29), 0x3C79AC492BA7B653)
-    return wrapping_mul(value ^ shift_right(value, 32), 0x1C69B3F74AC4AE35)
+def _hash(value: int, key: int, step: int) -> int:
+    """32 bits, each of which depends on all of the arguments."""
+    mixed = wrapping_mul(value ^ key ^ step << 40, 0x3C79AC492BA7B653)
+    return shift_right(wrapping_mul(mixed ^ shift_right(mixed, 32), 0x1C69B3F74AC4AE35), 32)
 
 
 @device
 def _permute(number: int, count: int, key: int) -> int:
-    bits = max(highest_bit(count - 1) + 1, _LEAST_BITS)
-    half = bits >> 1
-    while True:
-        high, low = number >> half, number & low_bits(half)
-        for step in range(_ROUNDS):
-            high ^= shift_right(_mix(low ^ key ^ (2 * step << 40)), 32) & low_bits(bits - half)
-            low ^= shift_right(_mix(high ^ key ^ ((2 * step + 1) << 40)), 32) & low_bits(half)
-        number = high << half | low
-        if number < count:
-            return number
+    """Takes the number as a row and a column in a nearly square grid, and moves each by the other's hash."""
+    column_bits = max((highest_bit(count) + 1) >> 1, _LEAST_SIDE_BITS)
+    rows = max((count >> column_bits) + 1, 1 << _LEAST_SIDE_BITS)
+    row, column = number >> column_bits, number & low_bits(column_bits)
+    for step in range(_ROUNDS):
+        row += shift_right(wrapping_mul(_hash(column, key, 2 * step), rows), 32)
+        row = choose(row >= rows, row - rows, row)
+        column ^= _hash(row, key, 2 * step + 1) & low_bits(column_bits)
+    return row << column_bits | column
+
+
+@Kernel
+def shuffle_documents(item: int, count: int, key: int, first: int, size: int, documents: I64) -> None:
+    """Writes which of `count` documents are at `size` places from `first`."""
+    for k in range(size):  # This loop has no branch, so it is vectorised.
+        documents[k] = _permute(first + k, count, key)
+    for k in range(size):
+        while documents[k] >= count:
+            documents[k] = _permute(documents[k], count, key)
 
 
 @device
@@ -77,52 +86,67 @@ def _shard_of(corpus: _Shards, document: int) -> int:
 
 
 @Kernel
-def locate_documents(item: int, corpus: _Shards, seed: int, start: int, count: int, spans: I64) -> None:
-    """Writes the spans of `count` documents. One that lies outside its shard gets `-1 - shard` as length."""
-    documents = corpus.firsts[corpus.shards]
-    repeat, place = start // documents, start % documents
+def locate_documents(item: int, corpus: _Shards, documents: I64, count: int, spans: I64) -> None:
+    """Writes their spans. One that lies outside its shard gets `-1 - shard` as its length.
+
+    A document ends where the next one starts, so finding it costs one cache miss.
+    """
     for k in range(count):
-        spans[COLUMNS * k] = place if seed == IN_ORDER else _permute(place, documents, _mix(seed ^ repeat))
-        place += 1
-        if place == documents:
-            repeat, place = repeat + 1, 0
-    # This loop is apart so that the processor can wait for several documents' entries at once.
-    for k in range(count):
-        shard = _shard_of(corpus, spans[COLUMNS * k])
-        document = spans[COLUMNS * k] - corpus.firsts[shard]
-        length = load_word(host_memory(corpus.lengths[shard], 1), 4 * document) & 0xFFFFFFFF
-        first = load_word(host_memory(corpus.pointers[shard], 1), 8 * document) >> corpus.id_shift
-        is_inside = first >= 0 and first + length <= corpus.tokens[shard]
-        spans[COLUMNS * k + IDS] = corpus.ids[shard] + (first << corpus.id_shift)
-        spans[COLUMNS * k + MASK] = corpus.masks[shard] + first if corpus.masks[shard] else 0
-        spans[COLUMNS * k + LENGTH] = length if is_inside else -1 - shard
+        shard = _shard_of(corpus, documents[k])
+        pointers, at = host_memory(corpus.pointers[shard], 1), 8 * (documents[k] - corpus.firsts[shard])
+        is_last = documents[k] + 1 == corpus.firsts[shard + 1]
+        start = load_word(pointers, at) >> corpus.id_shift
+        stop = corpus.tokens[shard] if is_last else load_word(pointers, at + 8) >> corpus.id_shift
+        is_inside = 0 <= start <= stop <= corpus.tokens[shard]
+        spans[COLUMNS * k + IDS] = corpus.ids[shard] + (start << corpus.id_shift) if is_inside else 0
+        spans[COLUMNS * k + MASK] = corpus.masks[shard] + start if corpus.masks[shard] else 0
+        spans[COLUMNS * k + LENGTH] = stop - start if is_inside else -1 - shard
 
 
 class ShuffledCorpus:
-    """A corpus as an endless row of documents: each time through it, they have a new order."""
+    """A corpus as an endless row of documents: each time through it, they have a new order.
 
-    def __init__(self, corpus: CorpusDataset, id_bytes: int, seed: int) -> None:
+    `seed` is anything that `repr` spells the same in every process, or None to keep them in order.
+    """
+
+    def __init__(self, corpus: CorpusDataset, id_bytes: int, seed: object) -> None:
         self._shards, self._seed = mapped_shards(corpus), seed
         for shard in self._shards:
-            if shard.ids.itemsize != id_bytes or not len(shard.lengths):
+            if shard.ids.itemsize != id_bytes or not len(shard.pointers):
                 raise FormatError(f"{shard.prefix}.idx does not agree with the manifest.")
-        addresses = (
-            table([0 if view is None else view.ctypes.data for view in views], np.int64)
-            for views in zip(*((s.lengths, s.pointers, s.ids, s.mask) for s in self._shards))
-        )
-        self._table = _Shards._make(
-            [
-                table(ends_of([len(shard.lengths) for shard in self._shards]), np.int64),
-                *addresses,
-                table([len(shard.ids) for shard in self._shards], np.int64),
-                len(self._shards),
-                id_bytes.bit_length() - 1,
-            ]
+
+        def column(values: Iterable[int]) -> torch.Tensor:
+            return table(list(values), np.int64)
+
+        firsts = ends_of([len(shard.pointers) for shard in self._shards])
+        self._count = int(firsts[-1])
+        self._table = _Shards(
+            firsts=column(firsts),
+            pointers=column(shard.pointers.ctypes.data for shard in self._shards),
+            ids=column(shard.ids.ctypes.data for shard in self._shards),
+            masks=column(0 if shard.mask is None else shard.mask.ctypes.data for shard in self._shards),
+            tokens=column(len(shard.ids) for shard in self._shards),
+            shards=len(self._shards),
+            id_shift=id_bytes.bit_length() - 1,
         )
 
     def spans(self, start: int, stop: int) -> np.ndarray:
-        spans = np.empty((stop - start, COLUMNS), np.int64)
-        locate_documents(self._table, self._seed, start, stop - start, torch.from_numpy(spans))
+        documents, spans = self._documents(start, stop), np.empty((stop - start, COLUMNS), np.int64)
+        locate_documents(self._table, torch.from_numpy(documents), len(documents), torch.from_numpy(spans))
         if (least := spans[:, LENGTH].min(initial=0)) < 0:
             raise self._shards[-1 - least].corrupt()
         return spans
+
+    def _documents(self, start: int, stop: int) -> np.ndarray:
+        """The numbers of those at these places in the endless row."""
+        documents = np.empty(stop - start, np.int64)
+        for repeat in range(start // self._count, -(-stop // self._count)):
+            offset = repeat * self._count
+            first = max(start - offset, 0)
+            part = documents[offset + first - start :][: self._count - first]
+            if self._seed is None:
+                part[:] = np.arange(first, first + len(part))
+            else:
+                key = int.from_bytes(hashlib.sha256(repr((self._seed, repeat)).encode()).digest()[:8]) >> 1
+                shuffle_documents(self._count, key, first, len(part), torch.from_numpy(part))
+        return documents

@@ -24,10 +24,12 @@ def spans_lines(head: bytes) -> bool:
     """Whether a file that starts so is for this reader, and not JSON Lines with a bad first line."""
     text = head.decode("utf-8-sig", "replace").lstrip()
     first, second, *_ = (line.strip() for line in [*re.split(r"\n\s*", text, maxsplit=2), ""])
-    continues = first == "[" or first.endswith((",", "[", ":"))
-    if _object_length(first) == len(first) or (_object_length(second) == len(second) and not continues):
+    if _object_length(first) == len(first):
         return False
-    return text.startswith("[") or first == "{" or _object_length(text) is not None
+    is_left_open = bool(second) and first.endswith((",", "[", "{", ":"))
+    if _object_length(second) == len(second):
+        return is_left_open and (text.startswith("[") or _object_length(text) is not None)
+    return text.startswith("[") or (text.startswith("{") and is_left_open) or _object_length(text) is not None
 
 
 def _object_length(text: str) -> int | None:
