@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gputok.corpus.manifest import DRAFTS, MANIFEST, Options, read_manifest
+from gputok.corpus.manifest import MANIFEST, Options, read_manifest
 from gputok.errors import InvalidValueError, StorageError
 from gputok.formats.checks import field
 
 _LOCK = ".lock"
+_DRAFTS = ".*.draft"  # As `atomic_writer` names them.
 
 
 @contextlib.contextmanager
@@ -38,7 +39,7 @@ def _remove_lock_file(folder: Path) -> None:
 
 
 def _remove_drafts(folder: Path) -> None:
-    for draft in folder.glob(DRAFTS):
+    for draft in folder.glob(_DRAFTS):
         draft.unlink(missing_ok=True)
 
 

@@ -25,8 +25,8 @@ KINDS = {
     ".csv": CSV,
     ".tsv": TSV,
 }
-CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bzip2"}
-_OPENERS: dict[str, Any] = {"gzip": gzip.open, "xz": lzma.open, "bzip2": bz2.open}
+CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2"}
+_OPENERS: dict[str, Any] = {"gzip": gzip.open, "xz": lzma.open, "bz2": bz2.open}
 _SAMPLE_BYTES = 1 << 16
 
 
@@ -83,23 +83,27 @@ def has_arrow() -> bool:
 @contextlib.contextmanager
 def open_bytes(file: InputFile) -> Iterator[tuple[io.BufferedReader, Callable[[], int]]]:
     """The file's bytes, unpacked; and a function that tells how many on disk have been read."""
-    # Arrow unpacks a whole block without the GIL, which Python's gzip takes back every few KiB.
-    if file.codec == "zstd" or (file.codec == "gzip" and has_arrow()):
+    # Arrow unpacks a whole block without the GIL, which Python's readers take back every few KiB.
+    if file.codec == "zstd" or (file.codec in ("gzip", "bz2") and has_arrow()):
         check_installed("pyarrow", "corpus")
         import pyarrow
 
         with pyarrow.OSFile(file.path) as raw:
             yield io.BufferedReader(pyarrow.CompressedInputStream(raw, file.codec)), raw.tell
+    elif file.codec:
+        with open(file.path, "rb") as raw, _OPENERS[file.codec](raw) as stream:
+            yield stream, raw.tell
+            # Where archives were joined, Python takes a damaged one for the end of the file.
+            if not stream.peek(1) and raw.read(1):
+                raise EOFError("What follows the last intact stream cannot be unpacked.")
     else:
         with open(file.path, "rb") as raw:
-            yield _OPENERS[file.codec](raw) if file.codec else raw, raw.tell
+            yield raw, raw.tell
 
 
 @contextlib.contextmanager
 def open_text(file: InputFile, newline: str | None) -> Iterator[tuple[io.TextIOWrapper, Callable[[], int]]]:
     """Bytes that are not UTF-8 become lone surrogates, so that only their own record is bad."""
-    with (
-        open_bytes(file) as (stream, bytes_read),
-        io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape", newline) as text,
-    ):
-        yield text, bytes_read
+    with open_bytes(file) as (stream, bytes_read):
+        yield (text := io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape", newline)), bytes_read
+        text.detach()  # `open_bytes` has yet to check the stream, and closes it.

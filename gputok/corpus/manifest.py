@@ -6,17 +6,15 @@ needs neither is still written as version 1.
 
 import contextlib
 import json
-import os
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from gputok.errors import FormatError, GputokError, StorageError, UnsupportedError
+from gputok.files import atomic_writer
 from gputok.formats.checks import field, naming, parse_json, read_file
 
 MANIFEST, MANIFEST_VERSION = "manifest.json", 2
-DRAFTS = ".*.draft"
 COUNTS = "documents", "tokens", "skipped"
 SHARD_BYTES = 1 << 28
 
@@ -44,14 +42,10 @@ def shard_name(number: int) -> str:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[BinaryIO]:
-    """A file that appears whole, and only once it is safely on disk; or not at all."""
-    draft = path.parent / DRAFTS.replace("*", uuid.uuid4().hex)
+    """`atomic_writer`, with an error that tells how to go on."""
     try:
-        with draft.open("wb") as file:
+        with atomic_writer(path) as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
     except OSError as error:
         if isinstance(error, GputokError):
             raise
@@ -59,8 +53,6 @@ def writing(path: Path) -> Iterator[BinaryIO]:
             f"{path} could not be written: {error.strerror}. What was finished is still good: "
             "put that right and run the same command again."
         ) from error
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

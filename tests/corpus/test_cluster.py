@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.corpus.test_run import CLEAN, command, contents, wait_for, written
+from tests.corpus.helpers import CLEAN, contents, written
+from tests.corpus.test_run import command, wait_for
 
 pytestmark = [
     pytest.mark.ray,

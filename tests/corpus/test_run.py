@@ -9,46 +9,12 @@ import time
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet
 import pytest
 import torch
 
 from gputok import CorpusDataset, GputokError, tokenize_corpus
-from gputok.corpus import records
-from tests import trained
-from tests.texts import TRICKY, sentences
-
-TEXTS = TRICKY + sentences(300)
-CLEAN = b"".join(json.dumps({"text": text}).encode() + b"\n" for text in TEXTS)
-
-
-@pytest.fixture
-def tok(monkeypatch):
-    monkeypatch.setattr(records, "BLOCK_BYTES", 3000)
-    return trained.load("gpt2", eos_token="</s>")
-
-
-def expected_ids(texts=TEXTS):
-    return [[*encoding.ids, 2] for encoding in trained.reference("gpt2").encode_batch(texts)]
-
-
-def documents(folder):
-    return [ids.tolist() for ids in CorpusDataset(folder, verify=True)]
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-def written(path, data):
-    path.parent.mkdir(exist_ok=True)
-    path.write_bytes(data)
-    return path
-
-
-def parquet(table, **options):
-    pyarrow.parquet.write_table(table, sink := pa.BufferOutputStream(), **options)
-    return sink.getvalue().to_pybytes()
+from tests.corpus.helpers import CLEAN, TEXTS, contents, documents, expected_ids, parquet, written
+from tests.texts import sentences
 
 
 def with_fields(**fields):

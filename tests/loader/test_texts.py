@@ -1,4 +1,4 @@
-"""`pack` and `PackedLoader`."""
+"""`PackedLoader` on a stream of strings."""
 
 import json
 import threading
@@ -11,6 +11,7 @@ from gputok import GputokError, PackedLoader
 from gputok.loader import texts as text_source
 from tests import trained
 from tests.helpers import on
+from tests.loader.helpers import listed
 from tests.texts import sentences
 
 TEXTS = sentences(400)
@@ -20,40 +21,6 @@ TEXTS = sentences(400)
 def tok(monkeypatch):
     monkeypatch.setattr(text_source, "_WINDOW_TEXTS", 7)
     return trained.load("gpt2", eos_token="</s>")
-
-
-def listed(batches):
-    return [{name: tensor.tolist() for name, tensor in batch.items()} for batch in batches]
-
-
-def test_pack_is_the_flattening_collator(tok, backend):
-    from transformers import DataCollatorWithFlattening
-
-    tok, texts = on(backend, tok), ["", *TEXTS[:9], ""]
-    rows = tok.encode_batch(texts)
-    expected = DataCollatorWithFlattening(return_flash_attn_kwargs=True)(
-        [{"input_ids": ids} for ids in rows.tolist() if ids]
-    )
-    for packed in (tok.pack(texts), tok.pack(rows), tok.pack(tok(texts, padding_side="left"))):
-        assert set(packed) == set(expected)
-        for name, value in expected.items():
-            torch.testing.assert_close(packed.to("cpu")[name], value, rtol=0, atol=0)
-
-
-def test_packed_rows_give_the_logits_of_documents_apart(tok):
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    model = LlamaForCausalLM(
-        LlamaConfig(
-            vocab_size=len(tok),
-            hidden_size=32,
-            intermediate_size=32,
-            num_hidden_layers=2,
-            num_attention_heads=2,
-        )
-    ).eval()
-    apart = torch.cat([model(**tok(text)).logits for text in TEXTS[:4]], dim=1)
-    torch.testing.assert_close(model(**tok.pack(TEXTS[:4]), use_cache=False).logits, apart)
 
 
 def test_batches_are_the_documents_end_to_end(tok, backend):
@@ -171,3 +138,22 @@ def test_two_processes_share_the_data_and_stop_together(tok, tmp_path, monkeypat
     together = torch.stack([torch.load(tmp_path / f"{rank}.pt") for rank in range(2)], dim=1).ravel()
     everything = tok.encode_batch(TEXTS, add_eos=True).ids
     assert torch.equal(together, everything[: len(everything) // 128 * 128])
+
+
+def test_a_state_resumes_on_another_number_of_ranks(tok):
+    first, second = PackedLoader(TEXTS, tok, 2, 16, 1, 2), PackedLoader(TEXTS, tok, 4, 16)
+    listed(islice(first, 11))
+    second.load_state_dict(first.state_dict())
+    assert listed(second) == listed(PackedLoader(TEXTS, tok, 4, 16))[11:]
+
+
+def test_a_source_is_told_the_epoch(tok):
+    class Rotating(list):
+        def set_epoch(self, epoch):
+            self[:] = TEXTS[epoch:] + TEXTS[:epoch]
+
+    first, second = (PackedLoader(Rotating(TEXTS), tok, 2, 16) for _ in range(2))
+    first.set_epoch(3)
+    start = listed(islice(first, 5))
+    second.load_state_dict(first.state_dict())
+    assert start + listed(second) == listed(PackedLoader(TEXTS[3:] + TEXTS[:3], tok, 2, 16))
