@@ -25,6 +25,7 @@ BATCH_SIZE, SEQ_LEN = 8, 1024
 COPIES = {"english": 5, "chat": 8}  # Of each corpus, at the usual size.
 SPLIT, WHOLE, NANOGPT, MEGATRON = "PackedLoader", 'packing="whole"', "nanoGPT's memory map", "GPTDataset"
 _PEER_STEPS = 500  # The peers are timed on this many batches, and PackedLoader on an epoch.
+_MANY_DOCUMENTS = 10**6  # With fewer, the batches' own memory hides any index.
 _STEPS_PER_SAMPLE = 256  # Of the memory in use.
 
 
@@ -38,6 +39,8 @@ def feeding(data: Path) -> Table:
                 manifest = CorpusDataset(shards).manifest
                 size = {"documents": manifest["documents"], "million tokens": manifest["tokens"] / 1e6}
                 figures = in_a_process("benchmarks.feeding", data, loader, shards)
+                if size["documents"] >= _MANY_DOCUMENTS:
+                    figures["bytes a document"] = 1e6 * figures["MB"] / size["documents"]
                 rows.append({"text": name, **size, "loader": loader, **figures})
     return Table(
         f"Shuffled batches of {BATCH_SIZE} by {SEQ_LEN:,} GPT-2 tokens, from shards in the page cache",
@@ -104,9 +107,9 @@ def _megatron(shards: Path, tok: Tokenizer, cache: Path) -> Iterator[dict[str, t
 def _measure(data: Path, name: str, shards: Path, cache: Path) -> dict[str, float]:
     tok, is_ours = _tokenizer(data), name in (SPLIT, WHOLE)
 
-    def loader(seq_len: int = SEQ_LEN) -> PackedLoader:
+    def loader() -> PackedLoader:
         packing = "whole" if name == WHOLE else "split"
-        return PackedLoader(CorpusDataset(shards), tok, BATCH_SIZE, seq_len, seed=0, packing=packing)
+        return PackedLoader(CorpusDataset(shards), tok, BATCH_SIZE, SEQ_LEN, seed=0, packing=packing)
 
     if is_ours:
         next(iter(loader()))  # Loads the kernels.
@@ -131,7 +134,7 @@ def _measure(data: Path, name: str, shards: Path, cache: Path) -> dict[str, floa
     if is_ours:
         start, resumed = time.perf_counter(), loader()
         resumed.load_state_dict(state)
-        next(batches := iter(resumed), None)
+        next(batches := iter(resumed), None)  # Named, so that stopping its threads is not timed.
         figures["resuming late, ms"] = 1e3 * (time.perf_counter() - start)
     return figures
 

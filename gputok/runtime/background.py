@@ -1,6 +1,7 @@
 """Overlaps the making of items with their use."""
 
 import atexit
+import os
 import queue
 import threading
 from collections import deque
@@ -9,6 +10,8 @@ from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 import torch
+
+from gputok.errors import InvalidValueError
 
 Item = TypeVar("Item")
 
@@ -43,7 +46,7 @@ class _Producer(threading.Thread):
 
     def stop(self) -> None:
         """Waits until the thread has finished with its source."""
-        if not self.is_stopping:
+        if self.is_alive() and not self.is_stopping:
             self.is_stopping = True
             self.room.release()
             if threading.current_thread() is not self:  # The garbage collector can run on any thread.
@@ -60,10 +63,12 @@ def _stop_producers() -> None:
 
 def ahead(items: Iterator[Item], device: torch.device) -> Generator[Item, None, None]:
     """The same items, which a thread makes a little ahead for `device`. Close it to stop the thread."""
-    producer = _Producer(items, device)
+    producer, process = _Producer(items, device), os.getpid()
     producer.start()
     try:
         while True:
+            if os.getpid() != process:  # A forked child has no such thread, and would wait for ever.
+                raise InvalidValueError("This iterator was started before a fork. Start a new one here.")
             item, error = producer.made.get()
             if isinstance(error, StopIteration):
                 return

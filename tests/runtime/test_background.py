@@ -1,4 +1,5 @@
 import contextlib
+import multiprocessing
 import subprocess
 import sys
 import threading
@@ -7,6 +8,7 @@ from itertools import count
 import pytest
 import torch
 
+from gputok import GputokError
 from gputok.runtime.background import ahead, map_in_threads
 
 # The hook is registered first, so it runs last: just before Python would kill a thread that still ran.
@@ -52,3 +54,17 @@ def test_inputs_are_worked_on_side_by_side_and_errors_come_in_order():
     assert next(results) == 0.5
     with pytest.raises(ZeroDivisionError):
         next(results)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork")
+def test_a_forked_child_gets_an_error_and_does_not_hang():
+    def go_on():
+        with pytest.raises(GputokError, match="before a fork"):
+            list(items)
+
+    with contextlib.closing(ahead(count(), torch.device("cpu"))) as items:
+        next(items)
+        child = multiprocessing.get_context("fork").Process(target=go_on, daemon=True)
+        child.start()
+        child.join(60)
+        assert (child.exitcode, next(items)) == (0, 1)
