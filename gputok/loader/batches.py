@@ -14,12 +14,12 @@ import numpy as np
 import torch
 
 from gputok.decoders.gather import IGNORED_ID
-from gputok.loader.window import COLUMNS, IDS, LENGTH, MASK, Window
+from gputok.loader.window import COLUMNS, IDS, LENGTH, MASK, Window, range_of
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import I64, Ints, choose, device, host_memory, prefetch
 from gputok.structures.tensors import ends_of
 
-_GROUP_TOKENS = 1 << 18  # A rank's batches are made this many tokens at a time, to spread Python's cost.
+_GROUP_TOKENS = 1 << 17  # A rank's batches are made this many tokens at a time, to spread Python's cost.
 _SPANS_AHEAD = 12  # Shuffled documents are far apart in memory, so each is fetched this much early.
 
 
@@ -61,16 +61,6 @@ class _Spans(NamedTuple):
     starts: I64  # The token at which each starts; and after the last, their total.
     size: int
     id_bytes: int
-
-
-@device
-def _span_at(spans: _Spans, token: int) -> int:
-    span, candidates = 0, spans.size
-    while candidates > 1:
-        half = candidates >> 1
-        span = choose(spans.starts[span + half] <= token, span + half, span)
-        candidates -= half
-    return span
 
 
 @device
@@ -123,7 +113,7 @@ def fill_batches(
         batch_start = step * step_tokens + shape.rank * batch_tokens
         begin, end = max(batch_start, start), min(batch_start + batch_tokens, stop)
         token, at, left = first + begin - start, step * batch_tokens + begin - batch_start, end - begin
-        span, column = _span_at(spans, token), at % shape.seq_len
+        span, column = range_of(token, spans.starts, spans.size), at % shape.seq_len
         while left > 0:
             while spans.starts[span + 1] <= token:
                 span += 1

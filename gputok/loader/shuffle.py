@@ -14,7 +14,7 @@ import torch
 
 from gputok.corpus.dataset import CorpusDataset, mapped_shards
 from gputok.errors import FormatError
-from gputok.loader.window import COLUMNS, IDS, LENGTH, MASK
+from gputok.loader.window import COLUMNS, IDS, LENGTH, MASK, range_of
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import (
     I64,
@@ -75,16 +75,6 @@ def shuffle_documents(item: int, count: int, key: int, first: int, size: int, do
             documents[k] = _permute(documents[k], count, key)
 
 
-@device
-def _shard_of(corpus: _Shards, document: int) -> int:
-    shard, candidates = 0, corpus.shards
-    while candidates > 1:
-        half = candidates >> 1
-        shard = choose(corpus.firsts[shard + half] <= document, shard + half, shard)
-        candidates -= half
-    return shard
-
-
 @Kernel
 def locate_documents(item: int, corpus: _Shards, documents: I64, count: int, spans: I64) -> None:
     """Writes their spans. One that lies outside its shard gets `-1 - shard` as its length.
@@ -92,7 +82,7 @@ def locate_documents(item: int, corpus: _Shards, documents: I64, count: int, spa
     A document ends where the next one starts, so finding it costs one cache miss.
     """
     for k in range(count):
-        shard = _shard_of(corpus, documents[k])
+        shard = range_of(documents[k], corpus.firsts, corpus.shards)
         pointers, at = host_memory(corpus.pointers[shard], 1), 8 * (documents[k] - corpus.firsts[shard])
         is_last = documents[k] + 1 == corpus.firsts[shard + 1]
         start = load_word(pointers, at) >> corpus.id_shift

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from gputok.runtime.language import I64, choose, device
+
 # The columns of `Window.spans`. A span is a document, a part of one, or padding.
 IDS = 0  # The address of its first id, or 0 for padding.
 MASK = 1  # The address of a byte for each id, which is 1 if it has a label; or 0 if all have.
@@ -35,3 +37,14 @@ class Source(Protocol):
 
     def windows(self, epoch: int, key: dict[str, Any]) -> Iterator[Window]:
         """From that key to the end of the epoch."""
+
+
+@device
+def range_of(value: int, starts: I64, count: int) -> int:
+    """Which of `count` ranges with these starts holds the value: a binary search, with no branch."""
+    found, candidates = 0, count
+    while candidates > 1:
+        half = candidates >> 1
+        found = choose(starts[found + half] <= value, found + half, found)
+        candidates -= half
+    return found
