@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import calls, gpu, streams
+from benchmarks import calls, feeding, gpu, streams
 from benchmarks.compare import Comparison
 from benchmarks.data import TOKENIZERS
 from benchmarks.kernels import kernel_times
@@ -25,6 +25,7 @@ SECTIONS = (
     "kernels",
     "counts",
     "loader",
+    "feeding",
     "corpus",
     "gpu",
 )
@@ -72,6 +73,7 @@ def measure(section: str, options: argparse.Namespace) -> dict[str, Table]:
         "scaling": lambda: calls.scaling(data, names),
         "kernels": lambda: kernel_times(data, names, ["english", "multilingual"]),
         "loader": lambda: streams.loader(data),
+        "feeding": lambda: feeding.feeding(data),
         "corpus": lambda: streams.corpora(data),
     }
     return {section: tables[section]()}
