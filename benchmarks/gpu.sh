@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Everything that needs a GPU, offline: the CUDA tests, compute-sanitizer where it is installed,
-# then the benchmark with each kernel's time. The time limits add up to under eight minutes.
+# then the benchmark with each kernel's time, which is what the cost model should be corrected from.
+# The time limits add up to under eight minutes.
 #   benchmarks/gpu.sh DATA [OUT]
 set -uo pipefail
 data=$(realpath "${1:?give the folder that holds tokenizers/ and corpus/}")
@@ -15,7 +16,7 @@ workers=$(python -c "import xdist; print('-n 8')" 2>/dev/null)
 timeout 240 python -m pytest -q -m cuda $workers || failed=1
 if command -v compute-sanitizer >/dev/null; then
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 timeout 80 compute-sanitizer --error-exitcode 1 \
-    python -m pytest -q -m cuda tests/test_inputs.py -k "containers or offsets" || failed=1
+    python -m pytest -q -m cuda tests/backends/cuda/test_boundaries.py -k "size_class or every_length" || failed=1
 else
   echo "compute-sanitizer is not installed."
 fi

@@ -131,8 +131,9 @@ class Run(NamedTuple):
     small: list[Cost]
 
 
-def measure(content, texts, sample_bytes=SAMPLE_BYTES):
-    tok = simulated(Tokenizer.from_bytes(content, "cpu"), check_races=False)
+def measure(loaded, content, texts, sample_bytes=SAMPLE_BYTES):
+    """`loaded` is the tokenizer whose file holds `content`."""
+    tok = simulated(loaded, check_races=False)
     backend, sample = tok._encoder.backend, sample_of(texts, sample_bytes)
     first = Text.from_strings(texts[:ROWS])
     small, batch = costs_of(tok, lambda: tok(first, padding="max_length", max_length=WIDTH, truncation=True))
@@ -188,7 +189,8 @@ def main():
     texts = [record if isinstance(record, str) else record["text"] for record in records]
     if not any(texts):
         parser.error(f"{options.texts} has no text.")
-    run = measure(read(options.tokenizer), texts, options.bytes)
+    content = read(options.tokenizer)
+    run = measure(Tokenizer.from_bytes(content, "cpu"), content, texts, options.bytes)
     print(json.dumps(run.figures)) if options.json else print_kernels(run, options.lines)
     return not run.figures["exact"]
 

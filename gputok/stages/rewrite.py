@@ -67,6 +67,8 @@ def put_char(job: Job, out: int, at: int, mark: int, origin: int) -> int:
 @device
 def put_text(job: Job, out: int, text: U8, start: int, stop: int, mark: int, origin: int) -> int:
     """Writes characters that all stand for one of the source."""
+    if out >= job.limit:
+        return out + stop - start
     while start < stop:
         word, size = utf8.char_word(text, start)
         out = job.put(out, word, size, mark, origin)

@@ -7,7 +7,7 @@ second. The model's own table is smaller, which suits a CPU's caches, but takes 
 each wait for the one before.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,7 +40,7 @@ class PairTable(NamedTuple):
 
 
 @device
-def _places(left: int, right: int, factor: int, size: int) -> tuple[int, int]:
+def _places(left: Any, right: Any, factor: int, size: int) -> tuple[Any, Any]:
     """Also takes arrays. Every step keeps to 32 bits."""
     mixed = left * factor + right * 0x2C1B3C6D & 0xFFFFFFFF
     first = (mixed ^ mixed >> 15) * 0x297A2D39 & 0xFFFFFFFF
