@@ -16,6 +16,7 @@ The backward automaton's input is `2 * column + starts_a_piece`, with these colu
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -80,6 +81,12 @@ class _Compiler:
         self.nfa, self.behavior, self.invert = nfa, behavior, invert
         self.position = functools.cache(functools.partial(Position, nfa))
         self.char_nodes = [(k, node) for k, node in enumerate(nfa.nodes) if node.kind == "char"]
+        self.forced: dict[int, int] = {}  # For each set of characters, its nodes in long runs, as a mask.
+        for index in chain.from_iterable(nfa.long_runs()):
+            chars = nfa.nodes[index].chars
+            self.forced[chars] = self.forced.get(chars, 0) | 1 << index
+        self.all_forced = sum(self.forced.values())
+        self.choosing = [(k, node) for k, node in self.char_nodes if not self.all_forced << 1 >> k & 1]
         self.behind_sets = sum({1 << node.chars for node in nfa.nodes if node.kind == "behind"})
         self.answers: dict[Hashable, int] = {CONTINUATION: 0, SKIPPED: 1}
         self.accepting = functools.cache(self._accepting)
@@ -89,7 +96,9 @@ class _Compiler:
         class_of, classes = _partition(self.nfa)
         symbols: list[Any] = [(sets, starts) for sets in classes for starts in (False, True)]
         symbols += [(CONTINUATION, None)] * 2 + [(SKIPPED, None)] * 2
-        backward = _explore(0, symbols, self._read_backward, len(self.nfa.nodes))
+        backward = _explore(
+            0, symbols, self._read_backward, len(self.nfa.nodes) - self.all_forced.bit_count()
+        )
         forward = _minimized(_explore(None, list(self.answers), self._read_forward, 0))
 
         # Answers that the forward automaton cannot tell apart become one.
@@ -108,7 +117,16 @@ class _Compiler:
 
     def _continuing(self, alive: int, behind: int) -> int:
         outcome = self.position(alive, behind).outcome
-        return sum(1 << k for k, node in self.char_nodes if outcome(node.following[0]) is not None)
+        in_runs = (alive & self.all_forced) << 1  # Each of these leads straight to the node before it.
+        return in_runs | sum(1 << k for k, node in self.choosing if outcome(node.following[0]) is not None)
+
+    def _without_counts(self, alive: int) -> int:
+        """Hides from the forward automaton how much of a long run is left.
+
+        It enters a run only where the whole run matches, and then counts for itself. Without
+        this, `\\s{512}` would have 512 answers for each of its 512 states.
+        """
+        return alive | sum(nodes for nodes in self.forced.values() if alive & nodes)
 
     def _read_backward(self, alive: int, symbol: tuple[int, bool | None]) -> tuple[int, int]:
         sets, starts_piece = symbol
@@ -116,8 +134,8 @@ class _Compiler:
             return (alive if sets == CONTINUATION else 0), self.answers[sets]
         behind = sets & self.behind_sets
         alive = self.accepting(sets) & self.continuing(alive, behind)
-        answer = self.answers.setdefault(_Answer(alive, behind, starts_piece), len(self.answers))
-        return (0 if starts_piece else alive), answer
+        answer = _Answer(self._without_counts(alive), behind, starts_piece)
+        return (0 if starts_piece else alive), self.answers.setdefault(answer, len(self.answers))
 
     def _read_forward(self, state: _Progress | None, answer: Any) -> tuple[_Progress | None, int]:
         if answer == SKIPPED:

@@ -1,5 +1,7 @@
 """A pattern as a graph whose choices are ordered, and what can still match from a position."""
 
+from collections import Counter
+from itertools import groupby
 from typing import Literal, NamedTuple
 
 from gputok.limits import MAX_PATTERN_NODES
@@ -7,6 +9,7 @@ from gputok.patterns import syntax
 from gputok.unicode.charset import CharSet
 
 ACCEPT = 0
+_LONG_RUN = 4  # Longer than any in the common patterns, whose longest are like `'ll`.
 
 
 class TooLarge(Exception):
@@ -83,6 +86,22 @@ class Nfa:
             probes = node.probes or (node.following if node.kind == "choice" else ())
             self._add(node._replace(following=tuple(map(copy_of, node.following)), probes=probes))
         return copy_of(first)
+
+    def long_runs(self) -> list[list[int]]:
+        """The char nodes of each long run, such as `\\s{512}`, without its first.
+
+        The only way to such a node is from the next one in `nodes`, since runs are built from
+        their ends. So a match that gets there has no choice to make.
+        """
+        ways_in = Counter(index for node in self.nodes for index in (*node.following, *node.probes))
+        ways_in[self.root] += 1
+
+        def is_forced(index: int) -> bool:
+            node, before = self.nodes[index : index + 2]
+            return node.kind == before.kind == "char" and before.following == (index,) and ways_in[index] == 1
+
+        runs = (list(run) for forced, run in groupby(range(len(self.nodes) - 1), is_forced) if forced)
+        return [run for run in runs if len(run) >= _LONG_RUN]
 
 
 class Position:
