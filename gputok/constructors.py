@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 from typing import Any, Self
@@ -17,16 +18,20 @@ from gputok.decoders.decoder import Decoder
 from gputok.errors import InvalidTypeError, InvalidValueError, NotFoundError, UnsupportedError
 from gputok.formats import live
 from gputok.formats.checks import StrPath, as_path, check_texts, naming, read_file
-from gputok.formats.editing import with_added_tokens, with_prefix_space
+from gputok.formats.composing import with_parts
+from gputok.formats.declared import with_extra_tokens
+from gputok.formats.editing import EDGES, with_added_tokens, with_bos_and_eos, with_prefix_space
+from gputok.formats.hf_steps import PARTS
 from gputok.formats.hub import Folder, HubRepository
 from gputok.formats.pretrained import read_folder
 from gputok.formats.saved import write_folder
 from gputok.formats.settings import ROLES, Settings
-from gputok.formats.source import Source, source_of
+from gputok.formats.source import STORAGE_VERSION, Source, source_of
 from gputok.spec import WORD_MARK, AddedToken, Spec
 from gputok.vocabulary import Vocabulary
 
-PICKLE_VERSION = 1
+_LOADER_KEYWORDS = "device", "add_prefix_space", *ASSIGNABLE
+_IGNORED_KEYWORDS = "use_fast", "trust_remote_code"
 
 
 class Loadable(Attributes):
@@ -49,12 +54,21 @@ class Loadable(Attributes):
         local_files_only: bool = False,
         **attributes: Any,
     ) -> Self:
-        """A Hub repository or a folder, with the special tokens and settings in its config files."""
+        """A Hub repository or a folder, with the special tokens and settings in its config files.
+
+        It also takes `add_bos_token` and `add_eos_token`, as `AutoTokenizer` does. `use_fast` and
+        `trust_remote_code` change nothing: no remote code is ever run.
+        """
         if not isinstance(name_or_folder, str | os.PathLike):
             raise InvalidTypeError(f"Expected a name or a folder, not {type(name_or_folder).__name__}.")
         path, name = Path(name_or_folder).expanduser(), os.fspath(name_or_folder)
+        check_keywords(attributes, (*_LOADER_KEYWORDS, *EDGES, *_IGNORED_KEYWORDS))
+        given = {key: attributes.pop(key, None) for key in (*EDGES, *_IGNORED_KEYWORDS)}
+        edges = {key: bool(given[key]) for key in EDGES if given[key] is not None}
         if os.path.isfile(path):
-            return cls.from_file(path, device, **attributes)
+            source = source_of(read_file(path), str(path))
+            source = with_bos_and_eos(source, source.read(), edges) if edges else source
+            return cls._load(source, None, device, attributes)
         if os.path.isdir(path):
             folder = Folder(path / (subfolder or ""))
         elif isinstance(name_or_folder, str) and name.count("/") < 2 and name[:1] not in "/.~":
@@ -62,12 +76,12 @@ class Loadable(Attributes):
             folder = HubRepository(name, options | {"local_files_only": local_files_only})
         else:
             raise NotFoundError(f"{name}: no such folder.")
-        source, settings, declared = read_folder(folder)
-        return cls._load(source, settings, device, attributes, declared)
+        source, spec, settings = read_folder(folder, edges)
+        return cls._load(source, settings, device, attributes, spec)
 
     @classmethod
     def from_file(cls, path: StrPath, device: Any = None, **attributes: Any) -> Self:
-        """A `tokenizer.json` or a SentencePiece `.model`, told apart by content."""
+        """A `tokenizer.json`, a SentencePiece `.model` or a `tekken.json`, told apart by content."""
         return cls._load(source_of(read_file(path), str(path)), None, device, attributes)
 
     @classmethod
@@ -91,7 +105,7 @@ class Loadable(Attributes):
         device: Any = None,
         **attributes: Any,
     ) -> Self:
-        """A `tiktoken.Encoding`, or a rank file with its pattern. Gives `encode_ordinary`'s ids."""
+        """A `tiktoken.Encoding`, its name, or a rank file with its pattern. Gives `encode_ordinary`'s ids."""
         return cls._load(live.from_tiktoken(encoding, pattern, special_tokens), None, device, attributes)
 
     @classmethod
@@ -119,18 +133,15 @@ class Loadable(Attributes):
         settings: Settings | None,
         device: Any,
         attributes: dict[str, Any],
-        declared: Iterable[AddedToken] = (),
+        spec: Spec | None = None,
     ) -> Self:
-        check_keywords(attributes, ("device", "add_prefix_space", *ASSIGNABLE))
+        """`spec` is the source's, if that has been read already."""
+        check_keywords(attributes, _LOADER_KEYWORDS)
         device = resolve_device(device)
         if (prefix := attributes.pop("add_prefix_space", None)) is not None:
-            source = with_prefix_space(source, bool(prefix))
-        spec, tokenizer = source.read(), cls.__new__(cls)
-        known = spec.vocab_size
-        if missing := [token for token in declared if token.id >= known]:
-            source = with_added_tokens(source, missing)
-            spec = source.read()
-        tokenizer._build(source, spec, settings or Settings(), device, fills_roles=True)
+            source, spec = with_prefix_space(source, bool(prefix)), None
+        tokenizer = cls.__new__(cls)
+        tokenizer._build(source, spec or source.read(), settings or Settings(), device, fills_roles=True)
         for name, value in attributes.items():
             setattr(tokenizer, name, value)
         return tokenizer
@@ -189,12 +200,23 @@ class Loadable(Attributes):
                 index, content, is_special, getattr(token, "normalized", not is_special), **flags
             )
         source = with_added_tokens(self._source, list(added.values())) if added else self._source
-        return self._edited(source)
+        specials = [token.content for token in added.values() if token.special]
+        return self._edited(replace(source, config=with_extra_tokens(source.config, specials)))
 
-    def _edited(self, source: Source) -> Self:
+    def with_pipeline(self, **parts: Any) -> Self:
+        """A new tokenizer with another `normalizer`, `pre_tokenizer`, `post_processor` or `decoder`.
+
+        Each is a dict as in `tokenizer.json`, an object of tokenizers, or None to remove it.
+        A normaliser may also be a function that edits a `NormalizedString` in place.
+        """
+        check_keywords(parts, tuple(PARTS))
+        source = with_parts(self._source, parts) if parts else self._source
+        return self._edited(source, same_splits="pre_tokenizer" not in parts)
+
+    def _edited(self, source: Source, same_splits: bool = True) -> Self:
         spec, twin = source.read(), type(self).__new__(type(self))
         # In a SentencePiece model added tokens are pieces, so its model's tables change too.
-        like = None if source.kind == "sentencepiece" else self._encoder
+        like = self._encoder if same_splits and source.kind != "sentencepiece" else None
         twin._build(source, spec, self._state[0].settings, self._encoder.device, like)
         return twin
 
@@ -203,9 +225,7 @@ class Loadable(Attributes):
 
     def save_pretrained(self, folder: StrPath) -> list[Path]:
         """Writes files that `from_pretrained` and the source's own library both load."""
-        return write_folder(
-            as_path(folder), self._source, self._state[0].settings, self._vocabulary.special_tokens
-        )
+        return write_folder(as_path(folder), self._source, self._vocabulary.spec, self._state[0].settings)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -220,19 +240,22 @@ class Loadable(Attributes):
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            "version": PICKLE_VERSION,
+            "version": self._source.version,
             "data": self._source.data,
             "source": self._source.settings(),
+            "normalizer_function": self._source.normalizer_function,
+            "config": dict(self._source.config),
             "settings": self._state[0].settings._asdict(),
             "device": self._encoder.device.type,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] > PICKLE_VERSION:
+        if state["version"] > STORAGE_VERSION:
             raise UnsupportedError(
                 f"This tokenizer was pickled in format {state['version']}, by a newer gputok. Upgrade."
             )
-        source = Source(data=state["data"], **state["source"])
+        apart = {key: state[key] for key in ("data", "normalizer_function", "config") if key in state}
+        source = Source(**apart, **state["source"])
         self._build(source, source.read(), Settings(**state["settings"]), resolve_device(state["device"]))
 
 

@@ -3,15 +3,16 @@
 Nothing after this point knows a file format or a model family's name.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 WORD_MARK = "▁"
 
 # "onig" is what tokenizers runs and "tiktoken" what tiktoken runs. "builtin" is "onig" with
-# access to all of our frozen classes, and "literal" is no regex at all.
-Dialect: TypeAlias = Literal["onig", "tiktoken", "builtin", "literal"]
+# access to all of our frozen classes, and "literal" is no regex at all. tokenizers 1.0 runs
+# "tiktoken", and "converted onig", which is its imitation of "onig" on that same engine.
+Dialect: TypeAlias = Literal["onig", "tiktoken", "builtin", "literal", "converted onig"]
 Behavior: TypeAlias = Literal["removed", "isolated", "merged_with_previous", "merged_with_next", "contiguous"]
 
 
@@ -90,6 +91,13 @@ class Split:
     invert: bool = False
 
 
+@dataclass(frozen=True, eq=False)
+class HostFunction:
+    """A Python function that edits a `NormalizedString`. It is the first normaliser, and has no kernel."""
+
+    function: Callable[[Any], Any]
+
+
 Step: TypeAlias = (
     MapChars
     | UnicodeForm
@@ -100,7 +108,9 @@ Step: TypeAlias = (
     | LongestCharsmap
     | CollapseSpaces
     | Split
+    | HostFunction
 )
+PREFIX_SPACE = Prepend(" ", unless_present=True)  # `add_prefix_space` in a byte-level tokenizer.
 
 
 # Models. `vocab` holds the tokens that the model can match.
@@ -211,6 +221,8 @@ class Spec:
     decoder: tuple[DecoderStep, ...] | PieceDecoder = ()
     matches_special_tokens: bool = True  # What the reference does unless told otherwise.
     roles: tuple[tuple[str, str], ...] = ()  # Such as ("bos_token", "<s>"), where a file says.
+    # What the file's own padding and truncation imply for a folder, such as ("padding_side", "left").
+    config_defaults: tuple[tuple[str, str], ...] = ()
 
     @property
     def vocab_size(self) -> int:

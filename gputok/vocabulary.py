@@ -25,7 +25,11 @@ class Vocabulary:
 
     @functools.cached_property
     def ids(self) -> dict[str, int]:
-        shared = {} if isinstance(self.spec.decoder, specs.PieceDecoder) else self.spec.model.vocab
+        # Several tokens may share an id. In a SentencePiece model they cannot, and its BPE
+        # vocabulary has characters that are no tokens.
+        model = self.spec.model
+        has_pieces = isinstance(self.spec.decoder, specs.PieceDecoder) or getattr(model, "hidden_from", None)
+        shared = {} if has_pieces else model.vocab
         listed = {token: index for index, token in self.spec.tokens.items()}
         return {**shared, **listed, **{token.content: token.id for token in self.spec.added_tokens}}
 

@@ -1,4 +1,4 @@
-"""`tokenizer.json`, as tokenizers 0.23 reads it."""
+"""`tokenizer.json`, version 1.0 as tokenizers 0.23 reads it and version 2.0 as tokenizers 1.0 does."""
 
 import math
 from collections.abc import Mapping
@@ -6,12 +6,13 @@ from typing import Any
 
 from gputok import spec
 from gputok.errors import FormatError, UnsupportedError
-from gputok.formats import hf_steps
+from gputok.formats import hf_steps, hf_version2
 from gputok.formats.checks import check_ids, check_texts, field, parse_json
 from gputok.limits import MAX_MERGES
-from gputok.spec import AddedToken, DecoderStep, Spec
+from gputok.spec import AddedToken, Spec
 
-_FLAGS = "special", "normalized", "single_word", "lstrip", "rstrip"
+FLAGS = "special", "normalized", "single_word", "lstrip", "rstrip"
+_LENGTHS = "padding", "truncation"
 
 
 def reference_float(text: str) -> float:
@@ -37,22 +38,30 @@ def read_tokenizer_json(data: bytes, exact_floats: bool = False) -> Spec:
         raise FormatError(
             'This JSON has no "model", so it is not a tokenizer.json. Load a folder with from_pretrained.'
         )
+    if not hf_version2.is_version2(root):
+        return _spec(root)
+    hf_version2.fill_defaults(root)
+    return hf_version2.with_version2_parts(_spec(root), root)
+
+
+def _spec(root: dict[str, Any]) -> Spec:
     model, tokens = _model(field(root, "model", dict))
-    normalizers = hf_steps.components(root.get("normalizer"), "normalizers")
-    pre_tokenizers = hf_steps.components(root.get("pre_tokenizer"), "pretokenizers")
-    decoders = hf_steps.components(root.get("decoder"), "decoders")
     return Spec(
         tokens=tokens,
         model=model,
-        normalizers=tuple(step for node in normalizers for step in hf_steps.normalizer_steps(node)),
-        pre_tokenizers=tuple(step for node in pre_tokenizers for step in hf_steps.pre_tokenizer_steps(node)),
         added_tokens=_added_tokens(field(root, "added_tokens", list, []), model),
-        templates=hf_steps.templates(hf_steps.components(root.get("post_processor"), "processors")),
-        decoder=tuple(map(hf_steps.decoder_step, decoders))
-        if root.get("decoder")
-        else (DecoderStep("spaced"),),
+        **hf_steps.read_parts({name: root.get(name) for name in hf_steps.PARTS}),
         roles=(("unk_token", unk),) if (unk := _unknown_token(model, tokens)) else (),
+        config_defaults=_config_defaults(root),
     )
+
+
+def _config_defaults(root: dict[str, Any]) -> tuple[tuple[str, str], ...]:
+    padding, truncation = (part if isinstance(part := root.get(key), dict) else {} for key in _LENGTHS)
+    sides = {"padding_side": padding.get("direction"), "truncation_side": truncation.get("direction")}
+    found = [(name, side.lower()) for name, side in sides.items() if side in ("Left", "Right")]
+    pad_token = field(padding, "pad_token", str, None)
+    return (*found, ("pad_token", pad_token)) if pad_token else tuple(found)
 
 
 def _unknown_token(model: spec.Model, tokens: Mapping[int, str]) -> str | None:
@@ -158,7 +167,7 @@ def _added_tokens(nodes: list[Any], model: spec.Model) -> tuple[AddedToken, ...]
     following = len(model.scores if isinstance(model, spec.UnigramModel) else model.vocab)
     found: dict[str, AddedToken] = {}
     for node in nodes:
-        content, flags = (field(node, "content", str), {name: field(node, name, bool) for name in _FLAGS})
+        content, flags = (field(node, "content", str), {name: field(node, name, bool) for name in FLAGS})
         if not content:
             continue
         index = found[content].id if content in found else model.vocab.get(content)

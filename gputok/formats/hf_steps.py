@@ -2,7 +2,7 @@
 
 import base64
 import binascii
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gputok import spec
@@ -13,6 +13,13 @@ from gputok.spec import FIRST_TEXT, SECOND_TEXT, DecoderStep, Pattern, Slot, Spl
 from gputok.unicode.tables import script_classes
 
 GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+# The parts of a pipeline, and what a Sequence of each calls its members.
+PARTS = {
+    "normalizer": "normalizers",
+    "pre_tokenizer": "pretokenizers",
+    "post_processor": "processors",
+    "decoder": "decoders",
+}
 _BEHAVIORS: dict[str, spec.Behavior] = {
     "Removed": "removed",
     "Isolated": "isolated",
@@ -20,6 +27,7 @@ _BEHAVIORS: dict[str, spec.Behavior] = {
     "MergedWithNext": "merged_with_next",
     "Contiguous": "contiguous",
 }
+_DIALECTS: dict[str, spec.Dialect] = {"oniguruma": "converted onig", "fancy_regex": "tiktoken"}
 
 
 def components(node: Any, children: str) -> list[dict[str, Any]]:
@@ -34,6 +42,25 @@ def components(node: Any, children: str) -> list[dict[str, Any]]:
     if len(found) > MAX_STEPS:
         raise UnsupportedError(f"A sequence has more than {MAX_STEPS} {children}.")
     return found
+
+
+def read_parts(parts: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a `Spec` for those of the PARTS that `parts` has."""
+    nodes = {name: components(parts[name], children) for name, children in PARTS.items() if name in parts}
+    read: dict[str, Any] = {}
+    if "normalizer" in nodes:
+        read["normalizers"] = tuple(step for node in nodes["normalizer"] for step in normalizer_steps(node))
+    if "pre_tokenizer" in nodes:
+        read["pre_tokenizers"] = tuple(
+            step for node in nodes["pre_tokenizer"] for step in pre_tokenizer_steps(node)
+        )
+    if "post_processor" in nodes:
+        read["templates"] = templates(nodes["post_processor"])
+    if "decoder" in nodes:
+        read["decoder"] = (
+            tuple(map(decoder_step, nodes["decoder"])) if parts["decoder"] else (DecoderStep("spaced"),)
+        )
+    return read
 
 
 def normalizer_steps(node: dict[str, Any]) -> Iterator[Step]:
@@ -51,7 +78,7 @@ def normalizer_steps(node: dict[str, Any]) -> Iterator[Step]:
                 raise UnsupportedError("A Prepend normaliser with nothing to prepend.")
             yield spec.Prepend(node["prepend"])
         case "Replace":
-            yield spec.Replace(_pattern(node), field(node, "content", str))
+            yield spec.Replace(pattern_of(node), field(node, "content", str))
         case "ByteLevel":
             yield spec.ByteChars()
         case "Precompiled":
@@ -84,19 +111,21 @@ def pre_tokenizer_steps(node: dict[str, Any]) -> Iterator[Step]:
     match kind := node["type"]:
         case "ByteLevel":
             if field(node, "add_prefix_space", bool):
-                yield spec.Prepend(" ", unless_present=True)
+                yield spec.PREFIX_SPACE
             if field(node, "use_regex", bool, True):
                 yield Split(Pattern(GPT2_PATTERN))
             yield spec.ByteChars()
         case "Metaspace":
-            mark, scheme = char_field(node, "replacement"), _prepend_scheme(node)
+            mark, scheme = char_field(node, "replacement"), prepend_scheme(node)
             yield spec.Replace(Pattern(" ", "literal"), mark)
             if scheme != "never":
                 yield spec.Prepend(mark, unless_present=True, first_only=scheme == "first")
             if field(node, "split", bool, True):
                 yield Split(Pattern(mark, "literal"), "merged_with_next")
         case "Split":
-            yield Split(_pattern(node), _behavior(field(node, "behavior", str)), field(node, "invert", bool))
+            yield Split(
+                pattern_of(node), _behavior(field(node, "behavior", str)), field(node, "invert", bool)
+            )
         case "Digits":
             each = field(node, "individual_digits", bool)
             yield Split(Pattern(r"\p{numeric}", "builtin"), "isolated" if each else "contiguous")
@@ -127,11 +156,18 @@ def _keep(source: str) -> Split:
     return Split(Pattern(source, "builtin"), "removed", invert=True)
 
 
-def _pattern(node: dict[str, Any]) -> Pattern:
+def pattern_of(node: dict[str, Any]) -> Pattern:
     pattern = field(node, "pattern", dict)
     if "String" in pattern:
         return Pattern(field(pattern, "String", str), "literal")
-    return Pattern(field(pattern, "Regex", str))
+    regex = field(pattern, "Regex", str | dict)
+    if isinstance(regex, str):
+        return Pattern(regex)
+    source, syntax = field(regex, "pattern", str), field(regex, "syntax", str)
+    if syntax not in _DIALECTS:
+        raise UnsupportedError(f"The pattern syntax {syntax!r} is not supported.")
+    # GPT-2's pattern means the same in both, and is one pattern to all that follows.
+    return Pattern(source) if source == GPT2_PATTERN else Pattern(source, _DIALECTS[syntax])
 
 
 def _behavior(name: str) -> spec.Behavior:
@@ -140,7 +176,7 @@ def _behavior(name: str) -> spec.Behavior:
     return _BEHAVIORS[name]
 
 
-def _prepend_scheme(node: dict[str, Any]) -> str:
+def prepend_scheme(node: dict[str, Any]) -> str:
     implied = "always" if field(node, "add_prefix_space", bool, True) else "never"
     if (scheme := field(node, "prepend_scheme", str, implied)) not in ("always", "first", "never"):
         raise UnsupportedError(f"The prepend scheme {scheme!r} is not supported.")
@@ -176,18 +212,23 @@ def _special_id(node: dict[str, Any], name: str) -> int:
     return int(entry[1])
 
 
+def _template_piece(node: dict[str, Any], piece: Any) -> list[Slot]:
+    if (text := field(piece, "seq", str, None)) or "ids" in piece:  # Version 2.0's spelling.
+        type_id, ids = field(piece, "type_id", int, 0), [] if text else field(piece, "ids", list)
+    elif content := field(piece, "Sequence", dict, None):
+        text, type_id, ids = field(content, "id", str), field(content, "type_id", int), []
+    else:
+        content = field(piece, "SpecialToken", dict)
+        entry = field(field(node, "special_tokens", dict), field(content, "id", str), dict)
+        text, type_id, ids = None, field(content, "type_id", int), field(entry, "ids", list)
+    check_ids([type_id, *ids])
+    if text is not None:
+        ids = [FIRST_TEXT if text == "A" else SECOND_TEXT]
+    return [Slot(index, type_id) for index in ids]
+
+
 def _template(node: dict[str, Any], name: str) -> tuple[Slot, ...]:
-    slots = []
-    for piece in field(node, name, list):
-        text = field(piece, "Sequence", dict, None)
-        content = text or field(piece, "SpecialToken", dict)
-        key, type_id = field(content, "id", str), field(content, "type_id", int)
-        if text:
-            ids = [FIRST_TEXT if key == "A" else SECOND_TEXT]
-        else:
-            ids = field(field(field(node, "special_tokens", dict), key, dict), "ids", list)
-        check_ids([type_id] if text else [type_id, *ids])
-        slots += [Slot(index, type_id) for index in ids]
+    slots = [slot for piece in field(node, name, list) for slot in _template_piece(node, piece)]
     texts = [slot.id for slot in slots if slot.id < 0]
     if name == "single" and texts != [FIRST_TEXT]:
         raise UnsupportedError("A template for a single text that does not hold it exactly once.")
@@ -206,12 +247,12 @@ def decoder_step(node: dict[str, Any]) -> DecoderStep:
             return DecoderStep("word_piece", (field(node, "prefix", str), field(node, "cleanup", bool)))
         case "Metaspace":
             return DecoderStep(
-                "metaspace", (char_field(node, "replacement"), _prepend_scheme(node) != "never")
+                "metaspace", (char_field(node, "replacement"), prepend_scheme(node) != "never")
             )
         case "BPEDecoder":
             return DecoderStep("word_suffix", (field(node, "suffix", str),))
         case "Replace":
-            return DecoderStep("replace", (_pattern(node), field(node, "content", str)))
+            return DecoderStep("replace", (pattern_of(node), field(node, "content", str)))
         case "Strip":
             return DecoderStep(
                 "strip", (char_field(node, "content"), field(node, "start", int), field(node, "stop", int))

@@ -22,7 +22,7 @@ class Folder:
         return sorted(path.relative_to(self.path).as_posix() for path in self.path.glob(pattern))
 
     def explain_absence(self) -> str:
-        return "it has no tokenizer.json, .model, vocab.txt, or vocab.json with merges.txt"
+        return "it has no tokenizer.json, .model, tekken.json, vocab.txt, or vocab.json with merges.txt"
 
 
 class HubRepository(Folder):

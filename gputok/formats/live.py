@@ -1,10 +1,11 @@
 """Sources from other libraries' objects. They are only read, never asked to encode."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from gputok.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from gputok.errors import InvalidTypeError, InvalidValueError, NotFoundError, UnsupportedError
 from gputok.formats.checks import read_file
 from gputok.formats.editing import without_lengths
 from gputok.formats.settings import Settings, settings_from
@@ -27,6 +28,8 @@ def from_sentencepiece(model: Any) -> Source:
 
 
 def from_tiktoken(encoding: Any, pattern: str | None, special_tokens: Mapping[str, int] | None) -> Source:
+    if isinstance(encoding, str) and re.fullmatch(r"[\w-]+", encoding) and not os.path.isfile(encoding):
+        encoding = _encoding_named(encoding)
     if hasattr(encoding, "_mergeable_ranks"):
         name, data = encoding.name, write_ranks(encoding._mergeable_ranks)
         pattern = encoding._pat_str if pattern is None else pattern
@@ -35,13 +38,31 @@ def from_tiktoken(encoding: Any, pattern: str | None, special_tokens: Mapping[st
         name, data = str(encoding), read_file(encoding)
     else:
         raise InvalidTypeError(
-            f"Expected a tiktoken.Encoding or a rank file's path, not {type(encoding).__name__}."
+            f"Expected a tiktoken.Encoding, its name or a rank file's path, not {type(encoding).__name__}."
         )
     if not isinstance(pattern, str):
         raise InvalidValueError(f"{name}: a rank file does not hold its split pattern. Pass pattern=.")
     if not isinstance(special_tokens, Mapping | None):
         raise InvalidTypeError("special_tokens must map each token to its id.")
     return Source("tiktoken", data, name, pattern=pattern, special_tokens=dict(special_tokens or {}))
+
+
+def _encoding_named(name: str) -> Any:
+    try:
+        import tiktoken
+    except ImportError:
+        raise NotFoundError(
+            f"{name}: no such file. If it is an encoding's name, pip install tiktoken."
+        ) from None
+    if name not in (names := tiktoken.list_encoding_names()):
+        raise NotFoundError(f"{name}: no such file or encoding. tiktoken has {', '.join(names)}.")
+    try:
+        return tiktoken.get_encoding(name)
+    except (OSError, ValueError) as error:  # A failed download, or one with the wrong hash.
+        raise NotFoundError(
+            f"tiktoken could not download {name}. Offline, set TIKTOKEN_CACHE_DIR or pass a rank file. "
+            f"({type(error).__name__})"
+        ) from error
 
 
 def from_transformers(tokenizer: Any) -> tuple[Source, Settings]:

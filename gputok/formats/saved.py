@@ -2,20 +2,28 @@
 
 import json
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from gputok.errors import FormatError, NotFoundError, StorageError, UnsupportedError
 from gputok.formats.checks import field
+from gputok.formats.classes import GENERIC
+from gputok.formats.declared import DECODER
+from gputok.formats.editing import token_entry
 from gputok.formats.hub import Folder
-from gputok.formats.settings import ROLES, Settings, config_of
-from gputok.formats.source import Source
+from gputok.formats.settings import ROLES, Settings, config_of, settings_from
+from gputok.formats.source import STORAGE_VERSION, Source
+from gputok.spec import Spec
 
-FOLDER_VERSION = 1
 JSON, CONFIG, SPECIALS = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
 TEMPLATE, NAMED_TEMPLATES = "chat_template.jinja", "additional_chat_templates/*.jinja"
-_FILES = {"tokenizers": JSON, "sentencepiece": "tokenizer.model", "tiktoken": "tokenizer.tiktoken"}
+TEKKEN, FINDS_SPECIALS = "tekken.json", "finds_special_tokens"
+_FILES = {
+    "tokenizers": JSON,
+    "sentencepiece": "tokenizer.model",
+    "tiktoken": "tokenizer.tiktoken",
+    "tekken": TEKKEN,
+}
 _SOURCE_FIELDS: dict[str, Any] = {
     "exact_floats": bool,
     "before": list,
@@ -24,6 +32,7 @@ _SOURCE_FIELDS: dict[str, Any] = {
     "special_tokens": dict,
     "plain_tokens": list,
     "add_prefix_space": bool,
+    "parts": dict,
 }
 
 
@@ -31,7 +40,7 @@ def saved_source(folder: Folder, config: dict[str, Any], found_json: bytes | Non
     """None unless we saved it. transformers keeps our record when it saves another `tokenizer.json`."""
     if (saved := field(config, "gputok", dict, None)) is None:
         return None
-    if (version := field(saved, "version", int)) > FOLDER_VERSION:
+    if (version := field(saved, "version", int)) > STORAGE_VERSION:
         raise UnsupportedError(f"It was saved in format {version}, by a newer gputok. Upgrade.")
     settings, size = field(saved, "source", dict), field(saved, "size", int)
     if (name := _FILES.get(field(settings, "kind", str))) is None:
@@ -46,18 +55,41 @@ def saved_source(folder: Folder, config: dict[str, Any], found_json: bytes | Non
     return Source(settings["kind"], data, f"{folder.name}/{name}", **fields)
 
 
-def write_folder(path: Path, source: Source, settings: Settings, specials: Sequence[str]) -> list[Path]:
+def _config(source: Source, spec: Spec, settings: Settings) -> dict[str, Any]:
+    """The config that the source came with, rewritten only where the tokenizer now differs from it."""
+    config, now = dict(source.config), config_of(settings)
+    then = config_of(settings_from(config))
+    config |= {key: value for key, value in now.items() if key not in config or then.get(key) != value}
+    config |= dict.fromkeys(then.keys() - now.keys())
+    if DECODER in config:
+        listed = {entry.get("content"): entry for entry in field(config, DECODER, dict, {}).values()}
+        entries = [listed.get(token.content, {}) | token_entry(token) for token in spec.added_tokens]
+        config[DECODER] = {str(entry.pop("id")): entry for entry in entries}
+    if source.kind != "tokenizers":
+        config |= {"add_bos_token": bool(source.before), "add_eos_token": bool(source.after)}
+    elif "tokenizer_class" not in config:
+        named = [now[role] for role in ROLES]
+        extras = [t.content for t in spec.added_tokens if t.special and t.content not in named]
+        config = {"additional_special_tokens": extras, "tokenizer_class": GENERIC.name} | config
+    record = {"version": source.version, "source": source.settings(), "size": len(source.data)}
+    if settings.split_special_tokens is False:  # In a config, that only means "as the reference does".
+        record[FINDS_SPECIALS] = True
+    return config | {"gputok": record}
+
+
+def write_folder(path: Path, source: Source, spec: Spec, settings: Settings) -> list[Path]:
     """Each file appears whole or not at all, and the config, which names the other, comes last."""
+    if source.normalizer_function:
+        raise UnsupportedError(
+            "A normaliser that is a Python function cannot be saved. Save the tokenizer without it, "
+            "and call with_pipeline after loading."
+        )
     if source.kind != "tokenizers" and (path / JSON).exists():
         raise StorageError(f"{path} has a {JSON}, which every loader would prefer. Use another folder.")
-    config = config_of(settings)
-    config["gputok"] = {"version": FOLDER_VERSION, "source": source.settings(), "size": len(source.data)}
-    tokens: dict[str, Any] = {role: config[role] for role in ROLES if config[role] is not None}
-    if source.kind == "tokenizers":
-        tokens["additional_special_tokens"] = [token for token in specials if token not in tokens.values()]
-        config |= tokens | {"tokenizer_class": "PreTrainedTokenizerFast"}  # Takes the file as it is.
-    elif source.kind == "sentencepiece":
-        config |= {"add_bos_token": bool(source.before), "add_eos_token": bool(source.after)}
+    config = _config(source, spec, settings)
+    tokens = {
+        key: config[key] for key in (*ROLES, "additional_special_tokens") if config.get(key) is not None
+    }
 
     # These would outrank the config, so any that the folder has are replaced or removed.
     outranking, stale = {SPECIALS: json.dumps(tokens, indent=2)}, []

@@ -37,14 +37,14 @@ def read_ranks(data: bytes) -> dict[bytes, int]:
     return ranks
 
 
-def read_tiktoken(
-    data: bytes,
+def spec_of_ranks(
+    ranks: Mapping[bytes, int],
     pattern: str,
     special_tokens: Mapping[str, int],
     plain_tokens: Collection[str],
     add_prefix_space: bool,
 ) -> Spec:
-    vocab = {spell(token): rank for token, rank in read_ranks(data).items()}
+    vocab = {spell(token): rank for token, rank in ranks.items()}
     check_texts([*vocab, *special_tokens])
     check_ids([*vocab.values(), *special_tokens.values()])
     tokens = {rank: token for token, rank in vocab.items()}
@@ -54,7 +54,7 @@ def read_tiktoken(
         raise UnsupportedError(f"The ranks lack the byte {missing[0]:#04x}: is the file truncated?")
     if mistakable := [name for name in special_tokens if name in vocab and not name.isascii()]:
         raise UnsupportedError(f"{mistakable[0]!r} cannot be added: it spells another token's bytes.")
-    prefix = (spec.Prepend(" ", unless_present=True),) if add_prefix_space else ()
+    prefix = (spec.PREFIX_SPACE,) if add_prefix_space else ()
     ends = [name for name in ("<|endoftext|>", "<|end_of_text|>") if name in special_tokens]
     roles = [("eos_token", name) for name in ends[:1]]
     roles += [("bos_token", name) for name in ["<|begin_of_text|>"] if name in special_tokens]

@@ -3,12 +3,16 @@
 import json
 from typing import Any
 
-from gputok.errors import FormatError, UnsupportedError
+from gputok.errors import FormatError
 from gputok.formats.checks import decode_text, field, parse_json
 from gputok.formats.settings import ROLES, token_text
+from gputok.unicode.tables import char_class
 
-_WORDPIECE_FAMILIES = ("bert", "distilbert", "electra", "mobilebert", "convbert")
-_BPE_FAMILIES = ("gpt2", "gptneo", "gptj", "codegen", "roberta", "bart", "longformer")
+WORDPIECE_FAMILIES = ("bert", "distilbert", "electra", "mobilebert", "convbert")
+_ROBERTA_FAMILIES = ("roberta", "bart", "longformer")
+BPE_FAMILIES = ("gpt2", "gptneo", "gptj", "codegen", *_ROBERTA_FAMILIES)
+# What the reference trims from the end of a line. Python's own `rstrip` also takes U+001C to U+001F.
+_WHITE_SPACE = "".join(map(chr, char_class("White_Space").codes()))
 
 
 def _lines(data: bytes) -> list[str]:
@@ -22,9 +26,7 @@ def _document(model: dict[str, Any], config: dict[str, Any], **parts: Any) -> by
     for role in ROLES:
         if (content := token_text(config.get(role))) in model["vocab"]:
             given = config[role] if isinstance(config[role], dict) else {}
-            own = {"lstrip": role == "mask_token" and model["type"] == "BPE"} | {
-                k: given[k] for k in flags if k in given
-            }
+            own = {k: given[k] for k in flags if k in given}
             added[content] = {
                 "id": model["vocab"][content],
                 "content": content,
@@ -43,10 +45,8 @@ def _pair(role: str, config: dict[str, Any], vocab: dict[str, int]) -> list[Any]
     return [token, vocab[token]]
 
 
-def wordpiece_json(vocab_txt: bytes, config: dict[str, Any], family: str) -> bytes:
-    if family not in _WORDPIECE_FAMILIES:
-        raise UnsupportedError(f"A vocab.txt is read as BERT reads it, but this is a {family} tokenizer.")
-    vocab = {token: index for index, token in enumerate(_lines(vocab_txt))}
+def wordpiece_json(vocab_txt: bytes, config: dict[str, Any]) -> bytes:
+    vocab = {line.rstrip(_WHITE_SPACE): index for index, line in enumerate(_lines(vocab_txt))}
     unknown = _pair("unk_token", config, vocab)[0]
     return _document(
         {
@@ -74,10 +74,6 @@ def wordpiece_json(vocab_txt: bytes, config: dict[str, Any], family: str) -> byt
 
 
 def byte_level_json(vocab_json: bytes, merges_txt: bytes, config: dict[str, Any], family: str) -> bytes:
-    if family not in _BPE_FAMILIES:
-        raise UnsupportedError(
-            f"vocab.json and merges.txt are read as GPT-2 reads them, but this is a {family} tokenizer."
-        )
     vocab, prefix = parse_json(vocab_json), field(config, "add_prefix_space", bool, False)
     merges = [line for line in _lines(merges_txt) if line and not line.startswith("#version")]
     made = {line.replace(" ", "") for line in merges}
@@ -85,7 +81,7 @@ def byte_level_json(vocab_json: bytes, merges_txt: bytes, config: dict[str, Any]
         raise FormatError("merges.txt makes too few of the tokens in vocab.json: is it truncated?")
     byte_level = {"type": "ByteLevel", "add_prefix_space": prefix, "trim_offsets": True}
     processor = {**byte_level, "trim_offsets": False}
-    if config.get("cls_token"):
+    if family in _ROBERTA_FAMILIES:
         processor = {
             **byte_level,
             "type": "RobertaProcessing",

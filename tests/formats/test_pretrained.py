@@ -1,13 +1,22 @@
 """Folders that pass back and forth between gputok and transformers."""
 
 import json
+import pickle
+import sys
+from importlib import resources
 
 import pytest
 import tokenizers
+import transformers
 from transformers import AutoTokenizer
 
-from gputok import GputokError, Tokenizer
+from gputok import GputokError, Tokenizer, UnsupportedError
+from gputok.formats import generate
+from gputok.formats.classes import TABLE
+from gputok.formats.source import Source
 from tests import trained
+from tests.formats.test_declared import assert_like_transformers
+from tests.texts import sentences
 
 CHAT = [{"role": "user", "content": "hi"}]
 
@@ -72,3 +81,163 @@ def test_the_last_call_of_a_live_tokenizer_is_not_saved(tmp_path):
     (ours := Tokenizer.from_transformers(theirs)).save_pretrained(tmp_path)
     saved = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     assert saved.encode("a b c d").ids == ours.encode("a b c d")
+
+
+def write_folder(folder, config, **files):
+    folder.mkdir(exist_ok=True)
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    return folder
+
+
+MODEL_TEXTS = [*sentences(40), "a <mask> b</s>", "the<port> of <extra_id_1>", ""]
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "family", "config"),
+    [
+        ("XLMRobertaTokenizer", "sentencepiece.bpe.model", "spm unigram", {}),
+        ("CamembertTokenizer", "sentencepiece.bpe.model", "spm unigram", {}),
+        ("MBartTokenizerFast", "sentencepiece.bpe.model", "spm unigram", {"src_lang": "de_DE"}),
+        ("AlbertTokenizer", "spiece.model", "spm unigram", {}),
+        ("DebertaV2Tokenizer", "spm.model", "spm unigram", {}),
+        ("XLNetTokenizer", "spiece.model", "spm unigram", {}),
+        ("LlamaTokenizer", "tokenizer.model", "spm bpe", {"pad_token": "<port>", "add_bos_token": True}),
+    ],
+)
+def test_classes_that_change_a_model(name, file, family, config, tmp_path):
+    config = {"tokenizer_class": name, "chat_template": "{{ x }}", **config}
+    write_folder(tmp_path, config, **{file: trained.source(family)})
+    theirs, ours = AutoTokenizer.from_pretrained(tmp_path), Tokenizer.from_pretrained(tmp_path, "cpu")
+    ours.save_pretrained(tmp_path / "again")
+    for tok in (ours, Tokenizer.from_pretrained(tmp_path / "again", "cpu")):
+        assert_like_transformers(tok, theirs, MODEL_TEXTS)
+        assert tok(["a b"], ["c"]).input_ids.tolist() == theirs(["a b"], ["c"]).input_ids
+        assert tok.chat_template == "{{ x }}"
+    their_again = AutoTokenizer.from_pretrained(tmp_path / "again")
+    assert type(their_again) is type(theirs)
+    assert their_again(MODEL_TEXTS).input_ids == theirs(MODEL_TEXTS).input_ids
+
+
+def test_t5_finds_its_sentinels_in_text(tmp_path):
+    model = trained.sentencepiece_model("unigram", pad_id=0, eos_id=1, unk_id=2, bos_id=-1)
+    write_folder(tmp_path, {"tokenizer_class": "T5Tokenizer", "extra_ids": 3}, **{"spiece.model": model})
+    texts = [*sentences(20), "the <extra_id_0> of<extra_id_2></s>"]
+    expected = AutoTokenizer.from_pretrained(tmp_path)(texts).input_ids
+    (ours := Tokenizer.from_pretrained(tmp_path, "cpu")).save_pretrained(tmp_path / "again")
+    for tok in (ours, Tokenizer.from_pretrained(tmp_path / "again", "cpu")):
+        assert tok.encode_batch(texts).tolist() == expected
+
+
+def test_a_class_that_cannot_be_converted_names_the_way_out(tmp_path, monkeypatch):
+    model = {"sentencepiece.bpe.model": trained.source("spm unigram")}
+    with pytest.raises(UnsupportedError, match=r"M2M100Tokenizer are Python code.*from_file"):
+        Tokenizer.from_pretrained(write_folder(tmp_path, {"tokenizer_class": "M2M100Tokenizer"}, **model))
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(UnsupportedError, match=r"gputok\[transformers\]"):
+        Tokenizer.from_pretrained(write_folder(tmp_path, {"tokenizer_class": "XLMRobertaTokenizer"}, **model))
+    write_folder(tmp_path, {"tokenizer_class": "LlamaTokenizer", "pad_token": "<pad>"})
+    tok = Tokenizer.from_pretrained(tmp_path, "cpu")
+    assert tok.encode("a<pad>")[-1] == tok.pad_token_id == len(trained.load("spm unigram"))
+
+
+def test_remote_code_is_never_run(tmp_path):
+    config = {"tokenizer_class": "OwnTokenizer", "auto_map": {"AutoTokenizer": ["own.OwnTokenizer", None]}}
+    files = {"tokenizer.model": trained.source("spm bpe"), "own.py": b"raise SystemExit('it ran')"}
+    with pytest.warns(UserWarning, match="code gputok does not run"):
+        tok = Tokenizer.from_pretrained(
+            write_folder(tmp_path, config, **files), use_fast=False, trust_remote_code=True
+        )
+    assert tok.encode("the end") == trained.load("spm bpe").encode("the end")
+
+
+def test_bos_and_eos_for_a_model(tmp_path):
+    write_folder(tmp_path, {"add_bos_token": True}, **{"tokenizer.model": trained.source("spm bpe")})
+    plain = trained.load("spm bpe").encode("the")
+    Tokenizer.from_pretrained(tmp_path).save_pretrained(tmp_path / "again")
+    for folder in (tmp_path, tmp_path / "again"):
+        assert Tokenizer.from_pretrained(folder, add_eos_token=True).encode("the") == [1, *plain, 2]
+        assert Tokenizer.from_pretrained(folder, add_bos_token=False).encode("the") == plain
+    assert Tokenizer.from_pretrained(tmp_path / "tokenizer.model", add_eos_token=True).encode("the") == [
+        *plain,
+        2,
+    ]
+
+
+def test_loading_and_saving_loses_nothing(tmp_path):
+    config = {
+        "tokenizer_class": "GPT2TokenizerFast",
+        "processor_class": "OwnProcessor",
+        "own": {"nested": [1, None]},
+        "max_len": 512,
+        "eos_token": {"__type": "AddedToken", "content": "</s>", "lstrip": False},
+        "additional_special_tokens": ["<port>"],
+    }
+    tok = Tokenizer.from_pretrained(
+        write_folder(tmp_path, config, **{"tokenizer.json": trained.source("gpt2")})
+    )
+    assert tok.model_max_length == 512
+    for _ in range(2):
+        _, saved = pickle.loads(pickle.dumps(tok)).save_pretrained(tmp_path / "again")
+        assert json.loads(saved.read_text()).items() >= config.items()
+        tok = Tokenizer.from_pretrained(tmp_path / "again")
+
+    tok = tok.with_tokens(["<tool>"], special=True)
+    tok.model_max_length, tok.eos_token = None, "<tool>"
+    tok.save_pretrained(tmp_path / "changed")
+    theirs = AutoTokenizer.from_pretrained(tmp_path / "changed")
+    assert {"<port>", "<tool>"} <= set(theirs.all_special_tokens)
+    assert_like_transformers(Tokenizer.from_pretrained(tmp_path / "changed"), theirs)
+    assert (theirs.eos_token, theirs.model_max_length > 512) == ("<tool>", True)
+
+
+def test_a_token_written_into_our_own_config_is_added(tmp_path):
+    _, path = trained.load("gpt2").save_pretrained(tmp_path)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"pad_token": "<port>"}))
+    assert_like_transformers(Tokenizer.from_pretrained(tmp_path), AutoTokenizer.from_pretrained(tmp_path))
+
+
+@pytest.mark.parametrize("ending", [" ", "\t ", "\r", "\u3000", "\x85", "\x1f"])
+def test_white_space_after_a_line_of_vocab_txt(ending, tmp_path):
+    lines = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]" + ending * (ending != "\x1f"),
+        "[SEP]",
+        "[MASK]",
+        "the" + ending,
+        " of",
+        "",
+        "a",
+        "a",
+    ]
+    (tmp_path / "vocab.txt").write_bytes("\n".join(lines).encode())
+    expected = tokenizers.models.WordPiece.read_file(str(tmp_path / "vocab.txt"))
+    assert Tokenizer.from_pretrained(tmp_path).get_vocab() == expected
+
+
+def test_the_table_of_classes_is_current():
+    stored = json.loads(resources.files("gputok").joinpath(TABLE).read_bytes())
+    if not stored["made_by"].endswith(f" {transformers.__version__}"):
+        pytest.skip("the table was made from another version of transformers")
+    assert stored == json.loads(json.dumps(generate.make_table()))
+
+
+def test_an_old_pickle_of_a_source():
+    old = {"kind": "sentencepiece", "data": trained.source("spm bpe"), "name": "old", "before": [1]}
+    source = Source.__new__(Source)
+    source.__setstate__(old)
+    assert source == pickle.loads(pickle.dumps(source)) == Source(**old)
+
+
+@pytest.mark.parametrize(
+    "name", ["dslim/bert-base-NER", "FacebookAI/xlm-roberta-base", "openai/whisper-tiny"]
+)
+def test_hub_folders(name, hub, tmp_path):
+    theirs, ours = AutoTokenizer.from_pretrained(name), Tokenizer.from_pretrained(name, "cpu")
+    assert_like_transformers(ours, theirs, sentences(20))
+    ours.save_pretrained(tmp_path)
+    again = AutoTokenizer.from_pretrained(tmp_path)
+    assert (type(again), again.all_special_tokens) == (type(theirs), theirs.all_special_tokens)
+    assert_like_transformers(ours, again, sentences(20))

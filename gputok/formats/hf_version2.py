@@ -1,0 +1,114 @@
+"""What version 2.0 of `tokenizer.json`, which tokenizers 1.0 writes, says differently.
+
+| Version 1.0 | Version 2.0 |
+|---|---|
+| a ByteLevel pre-tokenizer | `byte_level` in the model, a Split, and perhaps a PrefixSpace |
+| a Metaspace pre-tokenizer | a Metaspace in `piece_normalizer`, and perhaps a Split |
+| a pattern, always Oniguruma's | a pattern with its `syntax` |
+| several post-processors, which name tokens | one template, which holds ids |
+
+The piece normaliser rewrites the text between added tokens, just before the pre-tokenizers.
+`hf_steps` reads patterns and templates in either spelling; the rest is here.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from gputok import spec
+from gputok.errors import UnsupportedError
+from gputok.formats.checks import char_field, field
+from gputok.formats.hf_steps import components, strip_steps
+from gputok.spec import DecoderStep, Pattern, Spec, Split, Step
+
+_NO_LIMIT = 1 << 31  # More characters than any word can have.
+
+
+def is_version2(root: dict[str, Any]) -> bool:
+    if (version := root.get("version")) not in (None, "1.0", "2.0"):
+        raise UnsupportedError(
+            f"This tokenizer.json has version {version!r:.40}, and gputok reads 1.0 and 2.0. Upgrade."
+        )
+    return bool(version == "2.0")
+
+
+def fill_split_defaults(pre_tokenizer: Any) -> None:
+    defaults = {"Split": {"behavior": "Isolated", "invert": False}, "Digits": {"individual_digits": False}}
+    for node in components(pre_tokenizer, "pretokenizers"):
+        node |= {key: value for key, value in defaults.get(node["type"], {}).items() if node.get(key) is None}
+
+
+def fill_defaults(root: dict[str, Any]) -> None:
+    """Writes in the fields that version 2.0 may leave out and version 1.0 may not."""
+    fill_split_defaults(root.get("pre_tokenizer"))
+    model = field(root, "model", dict)
+    if model.get("type") == "WordPiece" and model.get("max_input_chars_per_word") is None:
+        model["max_input_chars_per_word"] = _NO_LIMIT
+
+
+def with_version2_parts(read: Spec, root: dict[str, Any]) -> Spec:
+    """Adds to `read` what only version 2.0 has."""
+    steps, decoder = read.pre_tokenizers, read.decoder
+    if (node := field(root, "piece_normalizer", dict, None)) is not None:
+        steps = (*_piece_normalizer_steps(node, read), *steps)
+    if isinstance(read.model, spec.BpeModel) and field(root["model"], "byte_level", bool, False):
+        steps += () if spec.ByteChars() in steps else (spec.ByteChars(),)
+        # Such a model decodes to its own bytes, whatever decoder the file names.
+        plain = frozenset(t.content for t in read.added_tokens if t.content not in read.model.vocab)
+        decoder = (DecoderStep("byte_level", (plain,)),)
+    named = field(root, "role_to_token", dict, {})
+    roles = tuple((role, field(named, role, str)) for role in named)
+    return replace(read, pre_tokenizers=steps, decoder=decoder, roles=read.roles + roles)
+
+
+def _piece_normalizer_steps(node: dict[str, Any], read: Spec) -> list[Step]:
+    if (kind := field(node, "type", str)) == "PrefixSpace":
+        return [spec.PREFIX_SPACE]
+    if kind != "Metaspace":
+        raise UnsupportedError(f"The piece normaliser {kind!r} is not supported.")
+    mark, scheme = char_field(node, "replacement"), field(node, "prepend", str)
+    spaces = field(node, "whitespace_match", str)
+    if scheme not in ("always", "first", "never") or spaces not in ("only_space", "any_unicode"):
+        raise UnsupportedError(f"A Metaspace with {scheme!r} and {spaces!r} is not supported.")
+    prefix = [spec.Prepend(mark, unless_present=True, first_only=scheme == "first")] * (scheme != "never")
+    steps: list[Step]
+    if spaces == "only_space":
+        steps = [spec.Replace(Pattern(" ", "literal"), mark)]
+    elif scheme == "always" and read.pre_tokenizers[:1] == (
+        Split(Pattern(mark, "literal"), "merged_with_next"),
+    ):
+        # T5's kind. Every word is split off next anyway, so version 1.0's cheaper steps do the same.
+        steps = [Split(Pattern(r"\S+", "builtin"), "removed", invert=True)]
+    else:
+        before_mark = Pattern(rf"\s+(?=\x{{{ord(mark):x}}})", "builtin")
+        steps = [*strip_steps(True, True), spec.Replace(before_mark, "")]
+        steps.append(spec.Replace(Pattern(r"\s+", "builtin"), mark))
+    if scheme == "first" and _may_remove_characters([*read.normalizers, *steps]):
+        # Our `first_only` looks for the text's own first character, as tokenizers 0.23 does.
+        raise UnsupportedError(
+            'In version 2.0, a Metaspace with "prepend": "first" cannot follow a step that removes characters.'
+        )
+    return steps + prefix
+
+
+def _may_remove_characters(steps: Sequence[Step]) -> bool:
+    def only_rewrites(step: Step) -> bool:
+        if isinstance(step, spec.Replace):
+            return bool(step.content) and step.pattern.dialect == "literal" and len(step.pattern.source) == 1
+        return isinstance(step, spec.UnicodeForm | spec.Prepend | spec.ByteChars) or step == spec.MapChars(
+            "lowercase"
+        )
+
+    return not all(map(only_rewrites, steps))
+
+
+def set_prefix_space(root: dict[str, Any], wanted: bool) -> bool:
+    """Sets it in the piece normaliser. False if the file has no place for it there."""
+    node = field(root, "piece_normalizer", dict, {})
+    if node.get("type") == "Metaspace":
+        node["prepend"] = ("first" if node.get("prepend") == "first" else "always") if wanted else "never"
+    elif node or field(root, "model", dict).get("byte_level"):
+        root["piece_normalizer"] = {"type": "PrefixSpace"} if wanted else None
+    else:
+        return False
+    return True
