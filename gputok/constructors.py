@@ -13,6 +13,7 @@ import torch
 from gputok.attributes import ASSIGNABLE, Attributes
 from gputok.backends.devices import resolve_device
 from gputok.collate.encoder import Encoder, encoder_for
+from gputok.collate.function_encoder import FunctionEncoder
 from gputok.collate.options import check_keywords
 from gputok.decoders.decoder import Decoder
 from gputok.errors import InvalidTypeError, InvalidValueError, NotFoundError, UnsupportedError
@@ -27,6 +28,7 @@ from gputok.formats.pretrained import read_folder
 from gputok.formats.saved import write_folder
 from gputok.formats.settings import ROLES, Settings
 from gputok.formats.source import STORAGE_VERSION, Source, source_of
+from gputok.normalized import has_function
 from gputok.spec import WORD_MARK, AddedToken, Spec
 from gputok.vocabulary import Vocabulary
 
@@ -158,7 +160,7 @@ class Loadable(Attributes):
         """`like` is an encoder of the same model and pre-tokenizers, whose tables may be reused."""
         self._source, self._vocabulary = source, Vocabulary(spec)
         with naming(source.name):
-            self._encoder = encoder_for(spec, device, like)
+            self._encoder = (FunctionEncoder if has_function(spec) else encoder_for)(spec, device, like)
             self._decoder = Decoder(spec, self._vocabulary)
         known, fallbacks = self._vocabulary.ids, dict(spec.roles if fills_roles else ())
         roles: dict[str, Any] = {

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 from gputok import spec
@@ -10,7 +10,7 @@ from gputok.backends.cpu.trace import Piece, trace
 from gputok.errors import InvalidTypeError, InvalidValueError, RowIndexError, check_choice
 from gputok.formats.hf_steps import strip_steps
 from gputok.patterns.parser import parse
-from gputok.spec import Pattern, Step
+from gputok.spec import Pattern, Spec, Step
 
 Span = tuple[int, int]
 
@@ -157,9 +157,40 @@ class NormalizedString:
 
 
 def normalized_by(steps: Iterable[Step], text: str) -> NormalizedString:
-    string = NormalizedString(text)
-    string._apply(steps)
+    string, steps = NormalizedString(text), tuple(steps)
+    if steps and isinstance(steps[0], spec.HostFunction):
+        result, steps = steps[0].function(string), steps[1:]
+        if isinstance(result, str | NormalizedString) and result is not string:
+            raise InvalidTypeError(
+                "A normaliser must edit its NormalizedString in place, as with `lowercase` or `replace`. "
+                "A string that it returns would have no offsets."
+            )
+    if steps:
+        string._apply(steps)
     return string
+
+
+def spans_of(string: NormalizedString) -> list[Span]:
+    """For each character of `normalized`, the range of `original` that it came from."""
+    return string._spans
+
+
+def has_function(tokenizer: Spec) -> bool:
+    return any(isinstance(step, spec.HostFunction) for step in tokenizer.normalizers)
+
+
+def after_function(tokenizer: Spec) -> Spec:
+    """What is left for the kernels once the normaliser's Python function, if any, has run on a text."""
+    if not has_function(tokenizer):
+        return tokenizer
+    function, rest = tokenizer.normalizers[:1], tokenizer.normalizers[1:]
+    tokens = (
+        replace(token, content=normalized_by(function, token.content).normalized)
+        if token.normalized
+        else token
+        for token in tokenizer.added_tokens
+    )
+    return replace(tokenizer, normalizers=rest, added_tokens=tuple(tokens))
 
 
 def _pattern(pattern: str | Regex) -> Pattern:

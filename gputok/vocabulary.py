@@ -6,6 +6,7 @@ from typing import Any
 from gputok import spec as specs
 from gputok.backends.cpu.trace import normalize_all
 from gputok.compile.pipeline import matched_texts
+from gputok.normalized import after_function
 from gputok.spec import Spec
 
 
@@ -18,7 +19,7 @@ class Vocabulary:
     def tokens(self) -> list[str | None]:
         """None at a gap in the ids. As in the reference, a normalised token reads normalised."""
         tokens = list(map(self.spec.tokens.get, range(self.size)))
-        for group in matched_texts(self.spec, normalize_all):
+        for group in matched_texts(after_function(self.spec), normalize_all):
             for text, token in group:
                 tokens[token.id] = text
         return tokens

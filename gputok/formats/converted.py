@@ -29,8 +29,8 @@ def convert(
         )
     if not importlib.util.find_spec("transformers"):
         raise UnsupportedError(
-            f"Only transformers knows how {class_name} reads these files: pip install 'gputok[transformers]'. "
-            + way_out
+            f"Only transformers knows how {class_name} reads these files: "
+            f"pip install 'gputok[transformers]'. {way_out}"
         )
     import transformers
 

@@ -86,7 +86,7 @@ def _piece_normalizer_steps(node: dict[str, Any], read: Spec) -> list[Step]:
     if scheme == "first" and _may_remove_characters([*read.normalizers, *steps]):
         # Our `first_only` looks for the text's own first character, as tokenizers 0.23 does.
         raise UnsupportedError(
-            'In version 2.0, a Metaspace with "prepend": "first" cannot follow a step that removes characters.'
+            'In version 2.0, a Metaspace with "first" cannot follow a step that removes characters.'
         )
     return steps + prefix
 

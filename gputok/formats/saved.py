@@ -1,11 +1,12 @@
 """What `save_pretrained` writes: transformers' layout, with our own record in the config."""
 
+import contextlib
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from gputok.errors import FormatError, NotFoundError, StorageError, UnsupportedError
+from gputok.files import atomic_writer
 from gputok.formats.checks import field
 from gputok.formats.classes import GENERIC
 from gputok.formats.declared import DECODER
@@ -104,12 +105,13 @@ def write_folder(path: Path, source: Source, spec: Spec, settings: Settings) -> 
     }
     try:
         path.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path) as drafts:
-            for name, content in files.items():
-                Path(drafts, name).write_bytes(content)
-            written = [Path(drafts, name).replace(path / name) for name in files]
+        with contextlib.ExitStack() as drafts:  # No file is replaced until all are written.
+            for name, content in reversed(files.items()):
+                draft = drafts.enter_context(atomic_writer(path / name))
+                draft.write(content)
+                draft.flush()
         for file in stale:
             file.unlink()
     except OSError as error:
         raise StorageError(f"The tokenizer could not be saved in {path}: {error.strerror}.") from error
-    return written
+    return [path / name for name in files]

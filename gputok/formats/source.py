@@ -87,7 +87,7 @@ class Source:
 
     @property
     def version(self) -> int:
-        """The oldest format of folder or pickle that can hold it, so that older releases open what they can."""
+        """The oldest format of folder or pickle that holds it, so that older releases open what they can."""
         return 2 if self.kind == "tekken" or self.parts or self.normalizer_function else 1
 
     def digest(self) -> str:

@@ -1,5 +1,6 @@
 """Folders that pass back and forth between gputok and transformers."""
 
+import functools
 import json
 import pickle
 import sys
@@ -91,6 +92,12 @@ def write_folder(folder, config, **files):
     return folder
 
 
+@functools.cache
+def albert_model():
+    ids = {"pad_id": 0, "unk_id": 1, "bos_id": -1, "eos_id": -1}
+    return trained.sentencepiece_model("unigram", control_symbols=["[CLS]", "[SEP]", "[MASK]"], **ids)
+
+
 MODEL_TEXTS = [*sentences(40), "a <mask> b</s>", "the<port> of <extra_id_1>", ""]
 
 
@@ -100,15 +107,15 @@ MODEL_TEXTS = [*sentences(40), "a <mask> b</s>", "the<port> of <extra_id_1>", ""
         ("XLMRobertaTokenizer", "sentencepiece.bpe.model", "spm unigram", {}),
         ("CamembertTokenizer", "sentencepiece.bpe.model", "spm unigram", {}),
         ("MBartTokenizerFast", "sentencepiece.bpe.model", "spm unigram", {"src_lang": "de_DE"}),
-        ("AlbertTokenizer", "spiece.model", "spm unigram", {}),
-        ("DebertaV2Tokenizer", "spm.model", "spm unigram", {}),
+        ("AlbertTokenizer", "spiece.model", "albert", {}),
+        ("DebertaV2Tokenizer", "spm.model", "albert", {}),
         ("XLNetTokenizer", "spiece.model", "spm unigram", {}),
         ("LlamaTokenizer", "tokenizer.model", "spm bpe", {"pad_token": "<port>", "add_bos_token": True}),
     ],
 )
 def test_classes_that_change_a_model(name, file, family, config, tmp_path):
     config = {"tokenizer_class": name, "chat_template": "{{ x }}", **config}
-    write_folder(tmp_path, config, **{file: trained.source(family)})
+    write_folder(tmp_path, config, **{file: albert_model() if family == "albert" else trained.source(family)})
     theirs, ours = AutoTokenizer.from_pretrained(tmp_path), Tokenizer.from_pretrained(tmp_path, "cpu")
     ours.save_pretrained(tmp_path / "again")
     for tok in (ours, Tokenizer.from_pretrained(tmp_path / "again", "cpu")):

@@ -217,3 +217,36 @@ def test_fuzzed_patterns_are_right_or_refused(seed):
         if has_an_answer(pattern, texts):
             print(pattern)
             assert_like_tokenizers(*twin_of(splitter(pattern))[::-1], texts)
+
+
+JAIS2 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|"
+    + "".join(rf"\s{{{1 << power}}}(?!\S)|" for power in range(9, 1, -1))
+    + r"\s{1,2}(?!\S)|\s{1}"
+)
+
+
+def test_runs_of_spaces_in_powers_of_two(backend):
+    rng, lengths = random.Random(0), [1, 2, 3, 4, 5, 9, 31, 255, 256, 257, 512, 513, 1023, 1100]
+    runs = ["".join(rng.choices(" \t\u3000", [9, 1, 1], k=length)) for length in lengths]
+    texts = ["a" + run + rng.choice(["", "b", "1", ".", "\n", "\n b"]) for run in runs * 2]
+    reference, tok = twin_of(splitter(JAIS2), backend)
+    assert_like_tokenizers(tok, reference, texts + odd_texts(30))
+
+
+@pytest.mark.parametrize("seed", seeds(3))
+def test_random_patterns_with_long_runs(seed):
+    rng, compared = random.Random(seed), 0
+    while compared < 8:
+        run = rng.choice(["a", r"\w", "[ab]", "(?:ab)", "aab "]) + rng.choice(["{5}", "{6,}", "{5,7}", "{8}"])
+        run = rng.choice(["{}", "(?>{})", "(?={})a", "(?!{}).", "(?:{})+"]).format(run)
+        pattern = (
+            f"{rng.choice(['', 'a?', ' '])}{run}{rng.choice(['', '(?!a)', 'b*'])}|{draw_pattern(rng, 2)}"
+        )
+        parts = ["a", "ab", "b", " ", "aab "]
+        texts = ["".join(part * rng.randint(1, 9) for part in rng.choices(parts, k=6)) for _ in range(40)]
+        with contextlib.suppress(UnsupportedError):
+            print(pattern)
+            if has_an_answer(pattern, texts):
+                assert_like_tokenizers(*twin_of(splitter(pattern, rng.choice(BEHAVIORS)))[::-1], texts)
+                compared += 1
