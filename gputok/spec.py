@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
+
 WORD_MARK = "▁"
 
 # "onig" is what tokenizers runs and "tiktoken" what tiktoken runs. "builtin" is "onig" with
@@ -119,7 +121,8 @@ PREFIX_SPACE = Prepend(" ", unless_present=True)  # `add_prefix_space` in a byte
 @dataclass(frozen=True, eq=False)
 class BpeModel:
     vocab: Mapping[str, int]
-    merges: Sequence[tuple[int, int, int, int]]  # Left, right, rank, merged. The lowest rank wins.
+    # A row for each merge: left, right, rank, merged. The lowest rank wins.
+    merges: Sequence[tuple[int, int, int, int]] | np.ndarray
     unk_token: str | None = None
     fuse_unk: bool = False
     byte_ids: Sequence[int] | None = None  # For byte fallback; -1 where a byte has no token.

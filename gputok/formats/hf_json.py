@@ -1,51 +1,41 @@
 """`tokenizer.json`, version 1.0 as tokenizers 0.23 reads it and version 2.0 as tokenizers 1.0 does."""
 
-import math
+import contextlib
 from collections.abc import Mapping
+from itertools import chain
+from operator import add, itemgetter
 from typing import Any
+
+import numpy as np
 
 from gputok import spec
 from gputok.errors import FormatError, UnsupportedError
 from gputok.formats import hf_steps, hf_version2
 from gputok.formats.checks import check_ids, check_texts, field, parse_json
+from gputok.formats.hf_scores import read_scores
 from gputok.limits import MAX_MERGES
 from gputok.spec import AddedToken, Spec
 
 FLAGS = "special", "normalized", "single_word", "lstrip", "rstrip"
+_BAD_MERGE = KeyError, ValueError, TypeError, AttributeError
 _LENGTHS = "padding", "truncation"
 
 
-def reference_float(text: str) -> float:
-    """A number as the reference parses it: its digits, divided by a power of ten.
-
-    That is often one step from the nearest float, which is enough to change Unigram's ties.
-    """
-    number, _, written_exponent = text.lower().partition("e")
-    whole, _, fraction = number.lstrip("-").partition(".")
-    digits = (whole + fraction).lstrip("0") or "0"
-    kept = digits[:20] if int(digits[:20]) < 1 << 64 else digits[:19]
-    exponent = int(written_exponent or 0) - len(fraction) + len(digits) - len(kept)
-    if abs(exponent) > 308:
-        return float(text)
-    scale = float(f"1e{abs(exponent)}")
-    value = float(int(kept)) * scale if exponent >= 0 else float(int(kept)) / scale
-    return -value if text.startswith("-") else value
-
-
 def read_tokenizer_json(data: bytes, exact_floats: bool = False) -> Spec:
-    root = parse_json(data, float if exact_floats else reference_float)
+    root = parse_json(data, parse_float=str.encode)  # A float stays as its digits, for `read_scores`.
     if "model" not in root:
         raise FormatError(
             'This JSON has no "model", so it is not a tokenizer.json. Load a folder with from_pretrained.'
         )
     if not hf_version2.is_version2(root):
-        return _spec(root)
+        return _spec(root, exact_floats)
     hf_version2.fill_defaults(root)
-    return hf_version2.with_version2_parts(_spec(root), root)
+    # tokenizers 1.0 writes each score so that its own reading gives that score back.
+    return hf_version2.with_version2_parts(_spec(root, exact_floats=False), root)
 
 
-def _spec(root: dict[str, Any]) -> Spec:
-    model, tokens = _model(field(root, "model", dict))
+def _spec(root: dict[str, Any], exact_floats: bool) -> Spec:
+    model, tokens = _model(field(root, "model", dict), exact_floats)
     return Spec(
         tokens=tokens,
         model=model,
@@ -70,16 +60,16 @@ def _unknown_token(model: spec.Model, tokens: Mapping[int, str]) -> str | None:
     return model.unk_token if model.unk_token in model.vocab else None
 
 
-def _model(node: dict[str, Any]) -> tuple[spec.Model, dict[int, str]]:
+def _model(node: dict[str, Any], exact_floats: bool) -> tuple[spec.Model, dict[int, str]]:
     kind = field(node, "type", str, None) or _guess_model(node)
     if kind == "Unigram":
-        return _unigram(node)
+        return _unigram(node, exact_floats)
     if kind not in ("BPE", "WordPiece", "WordLevel"):
         raise UnsupportedError(f"The model {kind!r} is not supported.")
     vocab = field(node, "vocab", dict)
     check_texts(vocab)
     check_ids(vocab.values())
-    tokens = {index: token for token, index in vocab.items()}
+    tokens = dict(zip(vocab.values(), vocab))
     if kind == "BPE":
         return _bpe(node, vocab), tokens
     unk = field(node, "unk_token", str)
@@ -108,7 +98,8 @@ def _byte_ids(node: dict[str, Any], vocab: Mapping[str, int]) -> list[int] | Non
 
 def _bpe(node: dict[str, Any], vocab: dict[str, int]) -> spec.BpeModel:
     prefix = field(node, "continuing_subword_prefix", str, None)
-    dropout = field(node, "dropout", float | int, None)
+    dropout = field(node, "dropout", bytes | int, None)
+    dropout = float(dropout) if isinstance(dropout, bytes) else dropout
     if not 0 <= (dropout or 0) <= 1:
         raise FormatError(f"The dropout must be between 0 and 1, not {dropout}.")
     return spec.BpeModel(
@@ -124,42 +115,68 @@ def _bpe(node: dict[str, Any], vocab: dict[str, int]) -> spec.BpeModel:
     )
 
 
-def _merges(entries: list[Any], vocab: dict[str, int], prefix: str) -> list[tuple[int, int, int, int]]:
+def _merges(entries: list[Any], vocab: dict[str, int], prefix: str) -> np.ndarray:
+    """A merge is a pair of tokens, or in older files one string with a space between them."""
     if len(entries) > MAX_MERGES:
         raise UnsupportedError(f"There are more than {MAX_MERGES:,} merges.")
-    merges, skipped = [], len(prefix.encode())
-    for rank, entry in enumerate(entries):
+    with contextlib.suppress(*_BAD_MERGE):
+        return _merge_table(entries, vocab, prefix)
+    rank, end = 0, len(entries)
+    while end - rank > 1:  # Finds the first bad merge by halving.
+        middle = (rank + end) // 2
         try:
-            if isinstance(entry, str) and entry.startswith("#version"):
-                continue
-            left, right = entry.split(" ") if isinstance(entry, str) else entry
-            rest = right.encode()[skipped:].decode() if skipped else right
-            merges.append((vocab[left], vocab[right], rank, vocab[left + rest]))
-        except KeyError as error:
-            raise FormatError(
-                f"Merge {rank}, {entry!r:.80}, needs {error}, which is not in the vocabulary."
-            ) from None
-        except (ValueError, TypeError, AttributeError):
-            raise FormatError(f"Merge {rank} is not a pair of tokens: {entry!r:.80}.") from None
-    return merges
-
-
-def _unigram(node: dict[str, Any]) -> tuple[spec.Model, dict[int, str]]:
+            _merge_table(entries[rank:middle], vocab, prefix)
+            rank = middle
+        except _BAD_MERGE:
+            end = middle
     try:
-        tokens, scores = zip(*((token, score + 0.0) for token, score in field(node, "vocab", list)))
-    except (ValueError, TypeError, OverflowError):
+        with contextlib.suppress(ValueError, TypeError, AttributeError):
+            _merge_table(entries[rank:end], vocab, prefix)
+    except KeyError as error:
+        raise FormatError(
+            f"Merge {rank}, {entries[rank]!r:.80}, needs {error}, which is not in the vocabulary."
+        ) from None
+    raise FormatError(f"Merge {rank} is not a pair of tokens: {entries[rank]!r:.80}.")
+
+
+def _merge_table(entries: list[Any], vocab: dict[str, int], prefix: str) -> np.ndarray:
+    """There can be half a million merges, so for the usual file every loop here runs in C."""
+    if set(map(type, entries)) - {list}:
+        entries = [
+            entry if type(entry) is list else entry.split(" ")
+            for entry in entries
+            if type(entry) is list or not entry.startswith("#version")
+        ]
+    if set(map(len, entries)) - {2}:
+        raise ValueError
+    tokens, count = list(chain.from_iterable(entries)), len(entries)
+    lefts, rights = tokens[::2], tokens[1::2]
+    if skipped := len(prefix.encode()):
+        rights = [right.encode()[skipped:].decode() for right in rights]
+    table = np.empty((count, 4), np.int64)
+    table[:, :2] = np.fromiter(map(vocab.__getitem__, tokens), np.int64, 2 * count).reshape(count, 2)
+    table[:, 2] = np.arange(count)
+    table[:, 3] = np.fromiter(map(vocab.__getitem__, map(add, lefts, rights)), np.int64, count)
+    return table
+
+
+def _unigram(node: dict[str, Any], exact_floats: bool) -> tuple[spec.Model, dict[int, str]]:
+    entries = field(node, "vocab", list)
+    try:
+        if set(map(len, entries)) != {2}:
+            raise ValueError
+        tokens, written = (list(map(itemgetter(column), entries)) for column in (0, 1))
+        scores = read_scores(written, exact_floats)
+    except (ValueError, TypeError, KeyError, OverflowError):
         raise FormatError("Unigram's vocabulary must be a list of [token, score] pairs.") from None
     check_texts(tokens)
     check_ids([len(tokens) - 1])
     unk_id = field(node, "unk_id", int, None)
-    if (unk_id or 0) >= len(tokens) or not all(
-        abs(score) < 1e100 and not math.isnan(score) for score in scores
-    ):
+    if (unk_id or 0) >= len(tokens) or not (np.abs(scores) < 1e100).all():
         raise FormatError("Unigram's unk_id is not in its vocabulary, or a score is out of range.")
-    vocab = {token: index for index, token in enumerate(tokens)}
-    return spec.UnigramModel(vocab, scores, min(scores), unk_id, _byte_ids(node, vocab)), dict(
-        enumerate(tokens)
-    )
+    vocab = dict(zip(tokens, ids := list(range(len(tokens)))))
+    model = spec.UnigramModel(vocab, scores.tolist(), float(scores.min()), unk_id, _byte_ids(node, vocab))
+    return model, dict(zip(ids, tokens))
 
 
 def _added_tokens(nodes: list[Any], model: spec.Model) -> tuple[AddedToken, ...]:

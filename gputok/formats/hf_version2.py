@@ -19,7 +19,7 @@ from gputok import spec
 from gputok.errors import UnsupportedError
 from gputok.formats.checks import char_field, field
 from gputok.formats.hf_steps import components, strip_steps
-from gputok.spec import DecoderStep, Pattern, Spec, Split, Step
+from gputok.spec import AddedToken, DecoderStep, Pattern, Spec, Split, Step
 
 _NO_LIMIT = 1 << 31  # More characters than any word can have.
 
@@ -48,17 +48,36 @@ def fill_defaults(root: dict[str, Any]) -> None:
 
 def with_version2_parts(read: Spec, root: dict[str, Any]) -> Spec:
     """Adds to `read` what only version 2.0 has."""
-    steps, decoder = read.pre_tokenizers, read.decoder
+    _refuse_overlaps(read.added_tokens)
+    steps, decoder, model = read.pre_tokenizers, read.decoder, read.model
     if (node := field(root, "piece_normalizer", dict, None)) is not None:
         steps = (*_piece_normalizer_steps(node, read), *steps)
-    if isinstance(read.model, spec.BpeModel) and field(root["model"], "byte_level", bool, False):
+    if isinstance(model, spec.BpeModel) and field(root["model"], "byte_level", bool, False):
         steps += () if spec.ByteChars() in steps else (spec.ByteChars(),)
+        model = replace(model, byte_ids=None)  # It reads bytes already, and has no fallback to them.
         # Such a model decodes to its own bytes, whatever decoder the file names.
         plain = frozenset(t.content for t in read.added_tokens if t.content not in read.model.vocab)
         decoder = (DecoderStep("byte_level", (plain,)),)
     named = field(root, "role_to_token", dict, {})
     roles = tuple((role, field(named, role, str)) for role in named)
-    return replace(read, pre_tokenizers=steps, decoder=decoder, roles=read.roles + roles)
+    return replace(read, model=model, pre_tokenizers=steps, decoder=decoder, roles=read.roles + roles)
+
+
+def _refuse_overlaps(tokens: Sequence[AddedToken]) -> None:
+    """After a match, tokenizers 1.0 searches on from another place than 0.23 and our kernels do.
+
+    It skips the spaces that `rstrip` took, and looks again inside a match that `single_word` turned
+    down. That only shows if another token can start there.
+    """
+    for token in (token for token in tokens if token.rstrip or token.single_word):
+        ends = [token.content[at:] for at in range(1, len(token.content))] if token.single_word else []
+        for other in (other for other in tokens if other.normalized == token.normalized):
+            is_inside = any(end.startswith(other.content) or other.content.startswith(end) for end in ends)
+            if is_inside or (token.rstrip and other.content[0].isspace()):
+                raise UnsupportedError(
+                    f"In version 2.0, the added token {other.content!r:.60} cannot go with {token.content!r:.60}, "
+                    f"which has {'single_word' if is_inside else 'rstrip'}."
+                )
 
 
 def _piece_normalizer_steps(node: dict[str, Any], read: Spec) -> list[Step]:

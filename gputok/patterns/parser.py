@@ -41,6 +41,8 @@ class _Parser:
     def __init__(self, pattern: Pattern) -> None:
         self.pattern, self.source, self.at = pattern, pattern.source, 0
         self.onig = pattern.dialect != "tiktoken"
+        # The engine is fancy-regex, which imitates Oniguruma in most things when it is asked to.
+        self.fancy = pattern.dialect in ("tiktoken", "converted onig")
 
     def refuse(self, construct: str) -> NoReturn:
         refuse(self.pattern, f"it has {construct} near position {self.at}")
@@ -88,7 +90,7 @@ class _Parser:
                 self.refuse("a repetition of something that can be empty")
             # To Oniguruma, the second sign in x{2}? and x{2,3}+ is another repetition.
             counted = self.onig and found[0].startswith("{")
-            if not (counted and found[1]) and self.take(r"\?"):
+            if not (counted and found[1] and not self.fancy) and self.take(r"\?"):
                 node = Repeat(node, least, most, greedy=False)
             elif not counted and self.take(r"\+"):
                 node = Atomic(Repeat(node, least, most))
@@ -135,7 +137,7 @@ class _Parser:
             return Ahead(~_NEWLINE, negated=True)
         if sign == r"\Z":
             last_newline = Ahead(Chain((_NEWLINE, _END)))
-            return Either((_END, last_newline)) if self.onig else self.refuse(sign)
+            return self.refuse(sign) if self.fancy else Either((_END, last_newline))
         word = classes.shorthand("w", self.pattern.dialect, bracketed=False) or CharSet()
         differs = sign == r"\b"
         after_word = Chain((Behind(word), Ahead(word, negated=differs)))
@@ -175,10 +177,10 @@ class _Parser:
     def bracket_union(self, depth: int, caseless: bool, first: bool) -> CharSet:
         parts: list[CharSet] = []
         while (first and not parts and self.peek(r"\]")) or not self.peek(r"\]|&&"):
-            if not self.onig and self.peek("--|~~"):
+            if self.fancy and self.peek("--|~~"):
                 self.refuse("a difference of classes")
             if posix := self.take(r"\[:(\^?)(alpha|upper|lower|digit|space|cntrl):\]"):
-                chars = self.named(posix[2]) if self.onig else self.refuse("a POSIX class")
+                chars = self.refuse("a POSIX class") if self.fancy else self.named(posix[2])
                 parts.append(~chars if posix[1] else chars)
             elif self.peek(r"\[:"):
                 self.refuse("that POSIX class")
