@@ -35,6 +35,7 @@ class MapChars:
 class UnicodeForm:
     compatible: bool
     composed: bool
+    newer: bool = False  # Unicode 17, as in tokenizers 1.0, rather than Unicode 9.
 
 
 @dataclass(frozen=True)

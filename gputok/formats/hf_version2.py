@@ -6,6 +6,7 @@
 | a Metaspace pre-tokenizer | a Metaspace in `piece_normalizer`, and perhaps a Split |
 | a pattern, always Oniguruma's | a pattern with its `syntax` |
 | several post-processors, which name tokens | one template, which holds ids |
+| Unicode 9 for normalisation | Unicode 17 |
 
 The piece normaliser rewrites the text between added tokens, just before the pre-tokenizers.
 `hf_steps` reads patterns and templates in either spelling; the rest is here.
@@ -60,7 +61,28 @@ def with_version2_parts(read: Spec, root: dict[str, Any]) -> Spec:
         decoder = (DecoderStep("byte_level", (plain,)),)
     named = field(root, "role_to_token", dict, {})
     roles = tuple((role, field(named, role, str)) for role in named)
-    return replace(read, model=model, pre_tokenizers=steps, decoder=decoder, roles=read.roles + roles)
+    return replace(
+        read,
+        model=model,
+        normalizers=tuple(map(_with_newer_unicode, read.normalizers)),
+        pre_tokenizers=tuple(map(_with_newer_unicode, steps)),
+        decoder=decoder,
+        roles=read.roles + roles,
+    )
+
+
+def _with_newer_unicode(step: Step) -> Step:
+    match step:
+        case spec.UnicodeForm():
+            return replace(step, newer=True)
+        case spec.MapChars("lowercase"):
+            return spec.MapChars("newer lowercase")
+        case Split(Pattern(source, "builtin"), behavior):
+            source = source.replace("{numeric}", "{newer numeric}")
+            if behavior in ("isolated", "removed"):  # For the others it still has its older table.
+                source = source.replace("{punctuation}", "{newer punctuation}")
+            return replace(step, pattern=Pattern(source, "builtin"))
+    return step
 
 
 def _refuse_overlaps(tokens: Sequence[AddedToken]) -> None:
