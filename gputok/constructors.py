@@ -16,9 +16,9 @@ from gputok.collate.encoder import Encoder, encoder_for
 from gputok.collate.function_encoder import FunctionEncoder
 from gputok.collate.options import check_keywords
 from gputok.decoders.decoder import Decoder
-from gputok.errors import InvalidTypeError, InvalidValueError, NotFoundError, UnsupportedError
+from gputok.errors import InvalidTypeError, NotFoundError, UnsupportedError
 from gputok.formats import live
-from gputok.formats.checks import StrPath, as_path, check_texts, naming, read_file
+from gputok.formats.checks import StrPath, as_path, naming, read_file
 from gputok.formats.composing import with_parts
 from gputok.formats.declared import with_extra_tokens
 from gputok.formats.editing import EDGES, with_added_tokens, with_bos_and_eos, with_prefix_space
@@ -29,7 +29,7 @@ from gputok.formats.saved import write_folder
 from gputok.formats.settings import ROLES, Settings
 from gputok.formats.source import STORAGE_VERSION, Source, source_of
 from gputok.normalized import has_function
-from gputok.spec import WORD_MARK, AddedToken, Spec
+from gputok.spec import Spec
 from gputok.vocabulary import Vocabulary
 
 _LOADER_KEYWORDS = "device", "add_prefix_space", *ASSIGNABLE
@@ -181,28 +181,9 @@ class Loadable(Attributes):
 
         A token is a string, or an object like `tokenizers.AddedToken`, whose flags are kept.
         """
-        ids, following, added = self._vocabulary.ids, self._vocabulary.size, {}
-        for token in tokens if isinstance(tokens, Iterable) and not isinstance(tokens, str) else [tokens]:
-            content = getattr(token, "content", token)
-            if not isinstance(content, str) or not content:
-                raise InvalidValueError(f"A token must be a string that is not empty, not {token!r}.")
-            is_special = bool(special or getattr(token, "special", False))
-            check_texts([content])
-            is_plain = token is content
-            if self._source.kind == "sentencepiece" and not is_special:
-                content = content.replace(" ", WORD_MARK)
-            if content in added or (is_plain and self._has_added(content, is_special)):
-                continue
-            flags = {
-                name: not is_plain and bool(getattr(token, name, False))  # A str has `lstrip` too.
-                for name in ("single_word", "lstrip", "rstrip")
-            }
-            index, following = (ids[content], following) if content in ids else (following, following + 1)
-            added[content] = AddedToken(
-                index, content, is_special, getattr(token, "normalized", not is_special), **flags
-            )
-        source = with_added_tokens(self._source, list(added.values())) if added else self._source
-        specials = [token.content for token in added.values() if token.special]
+        added = self._vocabulary.additions(tokens, special, marks_spaces=self._source.kind == "sentencepiece")
+        source = with_added_tokens(self._source, added) if added else self._source
+        specials = [token.content for token in added if token.special]
         return self._edited(replace(source, config=with_extra_tokens(source.config, specials)))
 
     def with_pipeline(self, **parts: Any) -> Self:
@@ -221,9 +202,6 @@ class Loadable(Attributes):
         like = self._encoder if same_splits and source.kind != "sentencepiece" else None
         twin._build(source, spec, self._state[0].settings, self._encoder.device, like)
         return twin
-
-    def _has_added(self, content: str, special: bool) -> bool:
-        return any(t.content == content and t.special >= special for t in self._vocabulary.spec.added_tokens)
 
     def save_pretrained(self, folder: StrPath) -> list[Path]:
         """Writes files that `from_pretrained` and the source's own library both load."""

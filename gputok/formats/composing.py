@@ -64,14 +64,14 @@ def _as_json(name: str, part: Any) -> dict[str, Any] | None:
     ):
         function = ", a function" * (name == "normalizer")
         raise InvalidTypeError(
-            f"{name} must be a dict as in tokenizer.json, a {_CLASSES[name]} of tokenizers{function} or None, "
-            f"not {type(part).__name__}."
+            f"{name} must be a dict as in tokenizer.json, a {_CLASSES[name]} of tokenizers{function} "
+            f"or None, not {type(part).__name__}."
         )
     try:
         return dict(json.loads(part.__getstate__()))
     except Exception as error:  # tokenizers raises nothing more specific.
         raise UnsupportedError(
-            f"This {name} is written in Python. Only a normaliser can be, and it is passed as a plain function."
+            f"This {name} is written in Python. Only a normaliser can be, as a plain function."
         ) from error
 
 

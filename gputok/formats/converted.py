@@ -19,7 +19,7 @@ from gputok.formats.source import Source
 def convert(
     class_name: str, vocabulary: Mapping[str, bytes], configs: Mapping[str, bytes], edges: Mapping[str, bool]
 ) -> tuple[Source, Settings]:
-    """`vocabulary` is keyed by transformers' name for each file, such as "vocab_file", and `configs` by file."""
+    """The keys of `vocabulary` are transformers' own, such as "vocab_file"; those of `configs` are names."""
     way_out = (
         "Load a folder that has a tokenizer.json, or use from_file on a .model for sentencepiece's own ids."
     )

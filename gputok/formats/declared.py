@@ -13,13 +13,14 @@ from typing import Any
 
 from gputok.errors import FormatError
 from gputok.formats.checks import check_ids, field
-from gputok.formats.classes import TokenizerClass, class_of
+from gputok.formats.classes import UNNAMED, TokenizerClass, class_of
 from gputok.formats.hf_json import FLAGS
 from gputok.formats.settings import ROLES, named_tokens, token_text
 from gputok.spec import AddedToken, Spec
 
 DECODER, EXTRA, ADDITIONAL = "added_tokens_decoder", "extra_special_tokens", "additional_special_tokens"
 _ROLE_ORDER = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+_FULL_ENTRY = {"content": str, **dict.fromkeys(FLAGS, bool)}
 _NO_ID = -1
 
 
@@ -73,7 +74,14 @@ def numbered_tokens(config: dict[str, Any]) -> dict[int, AddedToken]:
     entries = field(config, DECODER, dict, {})
     if bad := [number for number in entries if not number.isdecimal() or len(number) > 18]:
         raise FormatError(f"An added token's id is {bad[0]!r:.40}.")
-    return {int(number): _token(field(entries, number, dict)) for number in entries}
+
+    def token(number: str) -> AddedToken:
+        entry = entries[number]  # There can be thousands, almost always written in full.
+        if isinstance(entry, dict) and {key: type(value) for key, value in entry.items()} == _FULL_ENTRY:
+            return AddedToken(_NO_ID, **entry)
+        return _token(field(entries, number, dict))
+
+    return {int(number): token(number) for number in entries}
 
 
 def listed_tokens(
@@ -146,7 +154,10 @@ def declared_tokens(
     tokens += [token for token in named if token.content not in known]
 
     # A token that is named in two ways keeps its first place and its last flags. Once special, it stays so.
-    specials = {token.content for token in (*with_roles, *tokens, *own.values()) if token.special}
+    # A role that only the class gives does not make one of the file's tokens special.
+    by_config = {t.content for t in _tokens_with_roles(config, UNNAMED)}
+    promoted = [token for token in with_roles if token.content in by_config or token.content not in own]
+    specials = {token.content for token in (*promoted, *tokens, *own.values()) if token.special}
     wanted = {token.content: token for token in tokens if token.content}
     changed = [
         replace(token, special=text in specials)

@@ -9,7 +9,7 @@
 | Unicode 9 for normalisation | Unicode 17 |
 
 The piece normaliser rewrites the text between added tokens, just before the pre-tokenizers.
-`hf_steps` reads patterns and templates in either spelling; the rest is here.
+`hf_steps` and `hf_templates` read patterns and templates in either spelling; the rest is here.
 """
 
 from collections.abc import Sequence
@@ -34,7 +34,10 @@ def is_version2(root: dict[str, Any]) -> bool:
 
 
 def fill_split_defaults(pre_tokenizer: Any) -> None:
-    defaults = {"Split": {"behavior": "Isolated", "invert": False}, "Digits": {"individual_digits": False}}
+    defaults: dict[str, dict[str, Any]] = {
+        "Split": {"behavior": "Isolated", "invert": False},
+        "Digits": {"individual_digits": False},
+    }
     for node in components(pre_tokenizer, "pretokenizers"):
         node |= {key: value for key, value in defaults.get(node["type"], {}).items() if node.get(key) is None}
 
@@ -97,8 +100,8 @@ def _refuse_overlaps(tokens: Sequence[AddedToken]) -> None:
             is_inside = any(end.startswith(other.content) or other.content.startswith(end) for end in ends)
             if is_inside or (token.rstrip and other.content[0].isspace()):
                 raise UnsupportedError(
-                    f"In version 2.0, the added token {other.content!r:.60} cannot go with {token.content!r:.60}, "
-                    f"which has {'single_word' if is_inside else 'rstrip'}."
+                    f"In version 2.0, the added token {other.content!r:.60} cannot go with "
+                    f"{token.content!r:.60}, which has {'single_word' if is_inside else 'rstrip'}."
                 )
 
 

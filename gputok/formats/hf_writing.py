@@ -9,6 +9,7 @@ from gputok.errors import UnsupportedError
 from gputok.formats import hf_steps
 from gputok.formats.checks import field
 from gputok.formats.hf_steps import GPT2_PATTERN, PARTS, components
+from gputok.formats.hf_templates import templates
 from gputok.formats.hf_version2 import fill_split_defaults, is_version2
 from gputok.patterns.parser import parse
 from gputok.spec import FIRST_TEXT, Pattern, Slot
@@ -53,7 +54,7 @@ def _version2_template(part: dict[str, Any]) -> dict[str, Any]:
         content = {"ids": [slot.id]} if slot.id >= 0 else {"seq": _text_name(slot)}
         return {**content, "type_id": slot.type_id}
 
-    read = hf_steps.templates(components(part, "processors"))
+    read = templates(components(part, "processors"))
     return {
         "type": "TemplateProcessing",
         "single": list(map(piece, read.single)),
@@ -70,7 +71,7 @@ def _version1_templates(part: dict[str, Any]) -> dict[str, Any]:
         kind, name = ("SpecialToken", str(slot.id)) if slot.id >= 0 else ("Sequence", _text_name(slot))
         return {kind: {"id": name, "type_id": slot.type_id}}
 
-    read = hf_steps.templates([part])
+    read = templates([part])
     ids = sorted({slot.id for slot in (*read.single, *read.pair) if slot.id >= 0})
     return {
         "type": "TemplateProcessing",

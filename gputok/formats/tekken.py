@@ -25,7 +25,7 @@ _ROLES = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_to
 
 
 def is_tekken(data: bytes) -> bool:
-    """For JSON: whether it has a tekken file's keys. A vocabulary might too, but never with a string value."""
+    """For JSON: whether it has a tekken file's keys. A vocabulary's keys never have string values."""
     return b'"default_num_special_tokens"' in data and bool(re.search(rb'"token_bytes"\s*:\s*"', data))
 
 

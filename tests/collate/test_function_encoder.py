@@ -11,7 +11,7 @@ from tokenizers import normalizers, pre_tokenizers
 from gputok import GputokError, Text, UnsupportedError
 from tests import trained
 from tests.conformance.test_random_pipelines import ADDED, draw_pipeline
-from tests.helpers import assert_like_tokenizers, twin_of
+from tests.helpers import assert_like_tokenizers, on, twin_of
 from tests.texts import odd_texts, seeds, sentences
 
 
@@ -62,10 +62,12 @@ def test_random_pipelines(seed):
     assert_like_tokenizers(tok.with_pipeline(normalizer=function), with_function(reference, function), texts)
 
 
-def test_a_first_mark_needs_the_first_character():
+def test_a_first_mark_needs_the_first_character(backend):
     reference = trained.reference("llama")
     reference.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
     tok = twin_of(reference)[1].with_pipeline(normalizer=without_vowels)
+    tok = tok.to("cuda" if backend == "cuda" else "cpu")
+    tok._encoder.backend = on(backend, tok)._encoder.backend
     assert_like_tokenizers(tok, with_function(reference, without_vowels), ["it is", "of", "<s>of", "i", ""])
 
 

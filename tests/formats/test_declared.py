@@ -1,15 +1,17 @@
 """Config files drawn at random, against `AutoTokenizer`."""
 
+import contextlib
 import json
 import random
 
 import pytest
 from transformers import AutoTokenizer
 
-from gputok import Tokenizer
+from gputok import GputokError, Tokenizer
 from gputok.formats.hf_json import FLAGS
 from gputok.formats.settings import ROLES
 from tests import trained
+from tests.formats.test_fuzzed_files import mutated_json
 from tests.helpers import assert_rows
 from tests.texts import seeds
 
@@ -119,3 +121,29 @@ def test_new_tokens_are_numbered_in_transformers_order(tmp_path):
     tok, size = Tokenizer.from_pretrained(tmp_path), len(trained.load("gpt2"))
     assert tok.encode("<begin><filler><port>") == [size, size + 1, size + 2]
     assert tok.pad_token_id == size + 1
+
+
+def test_a_class_default_leaves_the_files_own_token_alone(tmp_path):
+    """Gemma 3's <mask> is such a token. Its fingerprint, which stored corpora hold, must not change."""
+    reference = trained.reference("bert")
+    reference.add_tokens(["<|endoftext|>"])
+    reference.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    tok = Tokenizer.from_pretrained(tmp_path)
+    assert tok.eos_token == "<|endoftext|>"
+    assert tok.fingerprint == Tokenizer.from_file(tmp_path / "tokenizer.json").fingerprint
+
+
+@pytest.mark.parametrize("seed", seeds(10))
+def test_damaged_configs_load_or_raise_our_errors(seed, tmp_path):
+    draw_folder(seed, tmp_path)
+    rng, loaded = random.Random(seed), 0
+    names = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json"
+    for path in (tmp_path / name for name in names if (tmp_path / name).exists()):
+        whole = path.read_bytes()
+        for damaged in [mutated_json(whole, rng) for _ in range(8 * (whole != b"{}"))] + [whole]:
+            path.write_bytes(damaged)
+            with contextlib.suppress(GputokError):
+                Tokenizer.from_pretrained(tmp_path, "cpu").save_pretrained(tmp_path / "again")
+                loaded += 1
+    assert loaded

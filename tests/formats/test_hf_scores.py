@@ -14,6 +14,8 @@ def test_scores_are_the_references_to_the_last_bit():
     written += [f"{-20 * rng.random():.{rng.randint(1, 19)}f}" for _ in range(3000)]
     vocab = ",".join(f'["t{index}",{score}]' for index, score in enumerate(written))
     text = '{"model":{"type":"Unigram","unk_id":0,"vocab":[' + vocab + "]}}"
-    expected = [score for _, score in json.loads(tokenizers.Tokenizer.from_str(text).to_str())["model"]["vocab"]]
+    expected = [
+        score for _, score in json.loads(tokenizers.Tokenizer.from_str(text).to_str())["model"]["vocab"]
+    ]
     assert read_tokenizer_json(text.encode()).model.scores == expected
     assert read_tokenizer_json(text.encode(), exact_floats=True).model.scores == list(map(float, written))

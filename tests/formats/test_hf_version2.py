@@ -58,7 +58,11 @@ def test_byte_level_templates_and_roles():
 def test_metaspace():
     marks = {"type": "Metaspace", "replacement": "▁", "prepend": "always", "whitespace_match": "any_unicode"}
     words = {"type": "Split", "pattern": {"String": "▁"}, "behavior": "MergedWithNext"}
-    root = json.loads(trained.source("t5")) | {"version": "2.0", "piece_normalizer": marks, "pre_tokenizer": words}
+    root = json.loads(trained.source("t5")) | {
+        "version": "2.0",
+        "piece_normalizer": marks,
+        "pre_tokenizer": words,
+    }
     assert ids_of(load(root)) == ids_of(trained.load("t5"))
 
 
@@ -146,7 +150,9 @@ def test_every_piece_normalizer():
         for prepend in ("always", "first", "never")
         for spaces in ("only_space", "any_unicode")
     ]
-    jobs = [(json.dumps(root | {"piece_normalizer": part}), TEXTS) for part in [*marks, {"type": "PrefixSpace"}]]
+    jobs = [
+        (json.dumps(root | {"piece_normalizer": part}), TEXTS) for part in [*marks, {"type": "PrefixSpace"}]
+    ]
     assert_like_tokenizers_1(jobs, len(jobs) - 1)
 
 
@@ -155,7 +161,10 @@ def test_newer_unicode():
     chars = "".join([*new["compatible"], *new["lowercase"], *new["combining"], *new["compositions"]])
     rng = random.Random(0)
     texts = [*chars, *new["compositions"], "a\u061db\U0001246f"]
-    texts += ["".join(rng.choices(rng.choice([chars, "".join(new["compositions"])]) + "e\u0301\u0316" * 9, k=9)) for _ in range(500)]
+    texts += [
+        "".join(rng.choices(rng.choice([chars, "".join(new["compositions"])]) + "e\u0301\u0316" * 9, k=9))
+        for _ in range(500)
+    ]
     parts = [{"normalizer": {"type": kind}} for kind in ("NFC", "NFD", "NFKC", "NFKD", "Lowercase")]
     parts += [{"pre_tokenizer": {"type": kind}} for kind in ("Digits", "Punctuation", "BertPreTokenizer")]
     assert_like_tokenizers_1([(json.dumps(gpt2(**part)), texts) for part in parts], len(parts))

@@ -7,12 +7,14 @@ import sys
 
 
 def ask(jobs):
-    """For each (tokenizer.json, texts): the file as it saves it, ids and decoded texts; or None if it refuses."""
+    """For each (tokenizer.json, texts): the file as saved, ids and decoded texts; None if it refuses."""
     import pytest
 
     if not (python := os.environ.get("GPUTOK_TEST_TOKENIZERS_1")):
         pytest.skip("GPUTOK_TEST_TOKENIZERS_1 does not name a Python that has tokenizers 1.0")
-    done = subprocess.run([python, __file__], input=json.dumps(jobs).encode(), stdout=subprocess.PIPE, check=True)
+    done = subprocess.run(
+        [python, __file__], input=json.dumps(jobs).encode(), stdout=subprocess.PIPE, check=True
+    )
     return json.loads(done.stdout)
 
 
