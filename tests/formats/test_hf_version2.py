@@ -14,7 +14,7 @@ from gputok.unicode import tables
 from tests import trained
 from tests.conformance.test_random_pipelines import ADDED, draw_pipeline
 from tests.formats.tokenizers1 import ask
-from tests.helpers import assert_rows
+from tests.helpers import assert_rows, on
 from tests.patterns.test_automaton import draw_pattern, draw_texts
 from tests.texts import TRICKY, odd_texts, seeds, sentences
 
@@ -78,10 +78,10 @@ def test_metaspace():
         ({"normalizer": {"type": "NFC"}, "pre_tokenizer": None}, "\U00011935\U00011930", ["\U00011938"]),
     ],
 )
-def test_where_it_differs_from_0_23(parts, text, pieces):
+def test_where_it_differs_from_0_23(parts, text, pieces, backend):
     vocab = {piece: index for index, piece in enumerate(dict.fromkeys(["?", *pieces]))}
     model = {"type": "WordLevel", "vocab": vocab, "unk_token": "?"}
-    assert load(gpt2(model=model, added_tokens=[], **parts)).tokenize(text) == pieces
+    assert on(backend, load(gpt2(model=model, added_tokens=[], **parts))).tokenize(text) == pieces
 
 
 @pytest.mark.parametrize(
