@@ -10,6 +10,7 @@ from gputok.cli.common import KINDS_HELP, DeviceOption, FieldOption, TokenizerOp
 from gputok.cli.documents import documents
 from gputok.errors import InvalidValueError, MissingExtraError
 from gputok.formats.source import Source
+from gputok.formats.tekken import tekken_parts
 from gputok.formats.tiktoken_ranks import read_ranks
 
 
@@ -25,7 +26,7 @@ def verify(
     try:
         reference = _reference(source)
     except ImportError as error:
-        raise MissingExtraError(f"verify needs the reference library: pip install {source.kind}") from error
+        raise MissingExtraError(f"verify needs the reference library: pip install {error.name}") from error
     has_template = source.kind == "tokenizers"
     for texts in documents([file], field):
         ours = tok.encode_batch(
@@ -56,16 +57,20 @@ def _reference(source: Source) -> Callable[[list[str]], list[list[int]]]:
         from sentencepiece import SentencePieceProcessor
 
         return SentencePieceProcessor(model_proto=source.data).encode
-    if source.kind == "tiktoken":
+    if source.kind in ("tiktoken", "tekken"):
         from tiktoken import Encoding
 
-        ranks = read_ranks(source.data)
-        return Encoding(
-            "", pat_str=source.pattern, mergeable_ranks=ranks, special_tokens={}
-        ).encode_ordinary_batch
+        is_tekken = source.kind == "tekken"
+        ranks, pattern = (
+            tekken_parts(source.data)[:2] if is_tekken else (read_ranks(source.data), source.pattern)
+        )
+        return Encoding("", pat_str=pattern, mergeable_ranks=ranks, special_tokens={}).encode_ordinary_batch
     from tokenizers import Tokenizer
 
-    reference = Tokenizer.from_str(source.data.decode("utf-8-sig"))
+    try:
+        reference = Tokenizer.from_str(source.data.decode("utf-8-sig"))
+    except Exception as error:  # tokenizers raises nothing more specific.
+        raise InvalidValueError(f"The installed tokenizers cannot read {source.name}: {error}") from error
     reference.no_padding()
     reference.no_truncation()
     if getattr(reference.model, "dropout", None):

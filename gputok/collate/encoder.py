@@ -24,6 +24,8 @@ from gputok.structures.tensors import CPU
 class Encoder:
     """`device` is where results go, which is not where the kernels run if they cannot run there."""
 
+    normalizes_on_host = False  # If so, every call gets its tokens from `tokens_of`.
+
     def __init__(self, backend: Backend, device: torch.device) -> None:
         self.backend, self.device = backend, device
         self.handle = operator.register(backend)
@@ -33,10 +35,14 @@ class Encoder:
     def tables(self) -> Iterator[tuple[str, torch.Tensor]]:
         return self.backend.pipeline.tables()
 
+    def tokens_of(self, backend: Backend, texts: Any, request: Request) -> Tokens:
+        """The rows end to end, with no template."""
+        return batches.encode_joined(backend, texts, request, Frame(), torch.int32).as_tokens()
+
     def ragged(self, texts: Any, plan: Plan, generator: Any) -> Ragged:
         runner = self.backend.runner_for(texts)
-        if plan.words:
-            tokens, _ = spans.fit(_all_tokens(runner, texts, plan, generator), plan)
+        if plan.words or self.normalizes_on_host:
+            tokens, _ = spans.fit(_all_tokens(self, runner, texts, plan, generator), plan)
             ids, offsets, _ = runner.collator.join(tokens, plan.frame, plan.dtype)
         else:
             request = _seeded(plan.request, generator)
@@ -47,9 +53,9 @@ class Encoder:
 
     def batch(self, texts: Any, pairs: Any, plan: Plan, generator: Any) -> Batch:
         runner = self.backend
-        if plan.pair or plan.words or "overflow_to_sample_mapping" in plan.extras:
+        if plan.pair or plan.words or "overflow_to_sample_mapping" in plan.extras or self.normalizes_on_host:
             runner = runner.runner_for(texts, pairs) if plan.pair else runner.runner_for(texts)
-            batch = _fitted_batch(runner, texts, pairs, plan, generator)
+            batch = _fitted_batch(self, runner, texts, pairs, plan, generator)
         elif isinstance(texts, Text) and self._can_skip_sync(texts, plan):
             batch = self._batch_without_sync(texts, plan)
         else:
@@ -104,11 +110,13 @@ def encoder_for(spec: Spec, device: torch.device, like: Encoder | None = None) -
     return Encoder(backend_for(compiled, device), device)
 
 
-def _fitted_batch(backend: Backend, texts: Any, pairs: Any, plan: Plan, generator: Any) -> Batch:
+def _fitted_batch(
+    encoder: Encoder, backend: Backend, texts: Any, pairs: Any, plan: Plan, generator: Any
+) -> Batch:
     """For pairs, words and windows, whose rows are cut to size once all tokens are known."""
-    tokens = _all_tokens(backend, texts, plan, generator)
+    tokens = _all_tokens(encoder, backend, texts, plan, generator)
     if plan.pair:
-        tokens = spans.side_by_side(tokens, _all_tokens(backend, pairs, plan, generator))
+        tokens = spans.side_by_side(tokens, _all_tokens(encoder, backend, pairs, plan, generator))
     tokens, samples = spans.fit(tokens, plan)
     batch = _padded(backend, plan, tokens)
     if "overflow_to_sample_mapping" in plan.extras:
@@ -116,12 +124,11 @@ def _fitted_batch(backend: Backend, texts: Any, pairs: Any, plan: Plan, generato
     return batch
 
 
-def _all_tokens(backend: Backend, texts: Any, plan: Plan, generator: Any) -> Tokens:
+def _all_tokens(encoder: Encoder, backend: Backend, texts: Any, plan: Plan, generator: Any) -> Tokens:
     counts = None
     if plan.words:
         texts, counts = spans.flatten_words(texts)
-    request = _seeded(plan.request, generator)
-    tokens = batches.encode_joined(backend, texts, request, Frame(), torch.int32).as_tokens()
+    tokens = encoder.tokens_of(backend, texts, _seeded(plan.request, generator))
     return tokens if counts is None else spans.group_words(tokens, counts)
 
 

@@ -77,10 +77,11 @@ def _expand(step: spec.Step) -> Sequence[_Map | Stage]:
     match step:
         case spec.Prepend():
             return [_Map({}, step)] if step.text else []
-        case spec.UnicodeForm(compatible, composed):
-            decompose = _Map(char_map("compatible" if compatible else "canonical"), decomposes=True)
-            compose = [Stage(canonical.build_compose())] if composed else []
-            return [decompose, Stage(canonical.build_reorder()), *compose]
+        case spec.UnicodeForm(compatible, composed, newer):
+            name = "newer " * newer + ("compatible" if compatible else "canonical")
+            decompose = _Map(char_map(name), decomposes=True)
+            compose = [Stage(canonical.build_compose(newer))] if composed else []
+            return [decompose, Stage(canonical.build_reorder(newer)), *compose]
         case spec.Replace(pattern, content):
             growth = max(len(content.encode()), 1)
             return [Stage(build_matcher(pattern, "find")), Stage(build_replacer(content), growth)]

@@ -169,8 +169,8 @@ def has_affixes(model: BpeModel) -> bool:
 def is_local(model: BpeModel) -> bool:
     """Whether tokenizers' BPE can join only characters that are neighbours in some token."""
     keeps_order = MISSING not in model.byte_ids if model.byte_ids else model.unk_token is not None
-    stand_ins = {*(model.byte_ids or ()), model.vocab.get(model.unk_token or "")}
-    merges_stand_ins = any(left in stand_ins or right in stand_ins for left, right, _, _ in model.merges)
+    stand_ins = [*(model.byte_ids or ()), model.vocab.get(model.unk_token or "", MISSING)]
+    merges_stand_ins = np.isin(np.reshape(model.merges, (-1, 4))[:, :2], stand_ins).any()
     return keeps_order and not (merges_stand_ins or model.ignore_merges or has_affixes(model))
 
 

@@ -8,7 +8,6 @@ Merging several pairs at once would not be exact: a merge can make a pair that o
 """
 
 from collections.abc import Sequence
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -200,8 +199,8 @@ class Tournament(NamedTuple):
             self.scratch.keys[self.base + node], node = winner, node >> 1
 
 
-def build_merges(merges: Sequence[tuple[int, int, int, int]]) -> Merges:
-    flat = np.fromiter(chain.from_iterable(merges), np.int64, 4 * len(merges))
+def build_merges(merges: Sequence[tuple[int, int, int, int]] | np.ndarray) -> Merges:
+    flat = np.asarray(merges, np.int64)
     rows = flat.reshape(-1, 4)
     left, right, rank, merged = rows[np.argsort(rows[:, 2], kind="stable")].T
     id_bits = int(right.max(initial=0) + 1).bit_length()

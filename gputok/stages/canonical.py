@@ -142,20 +142,20 @@ class Compose(NamedTuple):
         return code, originals, at, out
 
 
-def _property_table() -> CharTable:
+def _property_table(newer: bool) -> CharTable:
     values = np.zeros(CODE_POINTS, np.int32)
-    for char, kind in tables.combining_classes().items():
+    for char, kind in tables.combining_classes(newer).items():
         values[ord(char)] = kind
-    values[[ord(pair[1]) for pair in tables.compositions()]] |= _JOINS
+    values[[ord(pair[1]) for pair in tables.compositions(newer)]] |= _JOINS
     return build_char_table(values)
 
 
-def build_reorder() -> Reorder:
-    return Reorder(build_ascii_map(ASCII_KEPT), _property_table())
+def build_reorder(newer: bool) -> Reorder:
+    return Reorder(build_ascii_map(ASCII_KEPT), _property_table(newer))
 
 
-def build_compose() -> Compose:
-    pairs = tables.compositions()
+def build_compose(newer: bool) -> Compose:
+    pairs = tables.compositions(newer)
     keys = [ord(pair[0]) << 21 | ord(pair[1]) for pair in pairs]
     composed = table([ord(char) for char in pairs.values()])
-    return Compose(build_ascii_map(ASCII_KEPT), _property_table(), build_key_index(keys), composed)
+    return Compose(build_ascii_map(ASCII_KEPT), _property_table(newer), build_key_index(keys), composed)

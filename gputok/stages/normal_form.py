@@ -125,6 +125,6 @@ def build_normal_form(decompose: CharMap, compose: Compose) -> NormalForm | None
         return None
     properties = compose.properties.expanded()
     pulls = np.where(entries != UNCHANGED, TOP, properties & CLASS)
-    composing = [ord(char) for pair in tables.compositions() for char in pair]
+    composing = [ord(char) for pair in tables.compositions(newer=True) for char in pair]
     pulls[composing] = np.maximum(pulls[composing], 1)
     return NormalForm(decompose, compose, build_char_table(pulls))

@@ -1,4 +1,7 @@
-"""Reads the tables that `generate.py` froze, each on first use."""
+"""Reads the tables that `generate.py` froze, each on first use.
+
+"Newer" ones are those of tokenizers 1.0, from `generate_newer.py`.
+"""
 
 import functools
 import json
@@ -16,7 +19,7 @@ def _table(name: str) -> Any:
 
 
 def class_names() -> list[str]:
-    return list(_table("classes"))
+    return [*_table("classes"), *_table("newer")["classes"]]
 
 
 @functools.cache
@@ -24,7 +27,7 @@ def char_class(name: str) -> CharSet:
     """A frozen class. A single letter is a whole general category, such as "L"."""
     if len(name) == 1:
         return CharSet.union(char_class(n) for n in class_names() if len(n) == 2 and n[0] == name)
-    return CharSet(tuple(_table("classes")[name]))
+    return CharSet(tuple((_table("classes") | _table("newer")["classes"])[name]))
 
 
 @functools.cache
@@ -33,13 +36,13 @@ def script_classes() -> dict[str, CharSet]:
     return {f"script {name}": CharSet(tuple(edges)) for name, edges in _table("scripts").items()}
 
 
-def combining_classes() -> dict[str, int]:
-    return dict(_table("normalization")["combining"])
+def combining_classes(newer: bool = False) -> dict[str, int]:
+    return dict(_table("normalization")["combining"] | (_table("newer")["combining"] if newer else {}))
 
 
-def compositions() -> dict[str, str]:
+def compositions(newer: bool = False) -> dict[str, str]:
     """Two characters to the one that they compose to."""
-    return dict(_table("normalization")["compositions"])
+    return dict(_table("normalization")["compositions"] | (_table("newer")["compositions"] if newer else {}))
 
 
 @functools.cache
@@ -48,6 +51,9 @@ def char_map(name: str) -> dict[int, str]:
     match name:
         case "canonical" | "compatible":
             return str.maketrans(_table("normalization")[name])
+        case "newer canonical" | "newer compatible" | "newer lowercase":
+            older = name.removeprefix("newer ")
+            return char_map(older) | str.maketrans(_table("newer")[older])
         case "combining mark" | "bert accent":
             return dict.fromkeys(char_class(name).codes(), "")
         case "bert clean":
