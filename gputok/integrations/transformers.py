@@ -13,6 +13,7 @@ from gputok.formats.live import config_from
 from gputok.formats.settings import ROLES, config_of, settings_from
 from gputok.integrations.columns import columns_of
 from gputok.integrations.encodings import LazyColumns, RowEncoding
+from gputok.integrations.private_names import check_adapter_names
 from gputok.tokenizer import Tokenizer
 
 _PASSED_ON = (
@@ -31,6 +32,7 @@ class GputokTokenizer(PreTrainedTokenizerBase):
     is_fast = True
 
     def __init__(self, tok: Tokenizer) -> None:
+        check_adapter_names()
         self._tok, self._process = tok.to(tok.device), os.getpid()
         config = config_of(tok._state[0].settings)
         named = {config[role] for role in ROLES}

@@ -1,0 +1,83 @@
+"""Notices that a backend has changed, without serialising its model.
+
+tokenizers reports no edits, and a reference to a component that was taken at any time can edit it
+in place. So every accelerated call reads the backend's state again and compares it. That costs
+about a microsecond for each added token, and little else, whatever the size of the vocabulary.
+"""
+
+import functools
+from dataclasses import dataclass, field
+from types import GetSetDescriptorType
+from typing import Any
+
+import tokenizers
+
+from gputok.integrations.acceleration.report import Declined
+from gputok.integrations.private_names import model_address
+
+_COMPONENTS = "normalizer", "pre_tokenizer", "post_processor", "decoder"
+_SAMPLED_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What decides a backend's results, other than the padding and truncation that each call sets."""
+
+    components: dict[str, bytes | None]  # Each as JSON.
+    model_address: int
+    model_settings: dict[str, Any]
+    # Training is the one edit of a vocabulary in place. It shows in the size or in these tokens.
+    vocab_size: int
+    vocab_sample: list[str | None]
+    added_tokens: dict[int, Any]
+    # The text that each normalised added token matches. The backend works it out when the token is
+    # added or the normaliser is assigned, but not when the normaliser is edited in place.
+    normalized_tokens: dict[int, str]
+    # Keeps the model alive, so that no other can take its address.
+    model: Any = field(compare=False)
+
+
+def take_snapshot(backend: Any) -> Snapshot:
+    if type(backend) is not tokenizers.Tokenizer:
+        raise Declined(f"its backend is a {type(backend).__name__}, not a tokenizers.Tokenizer")
+    model, added = backend.model, backend.get_added_tokens_decoder()
+    size = backend.get_vocab_size(with_added_tokens=False)
+    components = {name: _state_of(backend, name) for name in _COMPONENTS}
+    normalized = [k for k, token in added.items() if token.normalized] if components["normalizer"] else []
+    return Snapshot(
+        components=components,
+        model_address=model_address(model),
+        model_settings={name: getattr(model, name) for name in _settings_of(type(model))},
+        vocab_size=size,
+        vocab_sample=list(map(model.id_to_token, range(size - 1, -1, -(size // _SAMPLED_TOKENS + 1)))),
+        added_tokens=added,
+        normalized_tokens={index: backend.id_to_token(index) for index in normalized},
+        model=model,
+    )
+
+
+def _state_of(backend: Any, name: str) -> bytes | None:
+    component = getattr(backend, name)
+    try:
+        return None if component is None else component.__getstate__()
+    except Exception as error:  # tokenizers raises nothing more specific.
+        raise Declined(f"its {name} is written in Python") from error
+
+
+@functools.cache
+def _settings_of(model_class: type) -> list[str]:
+    """The names of a model's assignable attributes, such as `dropout` and `unk_token`."""
+    return [name for name, member in vars(model_class).items() if isinstance(member, GetSetDescriptorType)]
+
+
+def check_plain_tokens(backend: Any, snapshot: Snapshot, splits: bool) -> None:
+    """A special token that is added again as a plain one is listed as plain, but stays special.
+
+    That matters to `skip_special_tokens`, and to `split_special_tokens` (`splits`). Only decoding
+    shows it, and only if the token decodes as it is written.
+    """
+    plain = {index: token.content for index, token in snapshot.added_tokens.items() if not token.special}
+    if backend.decode(list(plain), True) != backend.decode(list(plain), False):
+        raise Declined("a special token was added again as a plain one")
+    if splits and list(map(backend.id_to_token, plain)) != list(plain.values()):
+        raise Declined("split_special_tokens is on, and the normalizer changes an added token")
