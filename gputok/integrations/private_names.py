@@ -3,6 +3,9 @@
 Other modules reach these names through the functions here. The exception is a method that they
 override, which has to be spelled where it is defined; those are listed here. Each `check_` function
 raises if the installed version differs, since carrying on could give wrong results silently.
+
+`GputokTokenizer` also defines `_tokenizer`, which the token classification pipeline reads. A test
+runs that pipeline.
 """
 
 import ctypes

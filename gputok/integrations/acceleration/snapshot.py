@@ -5,7 +5,6 @@ in place. So every accelerated call reads the backend's state again and compares
 about a microsecond for each added token, and little else, whatever the size of the vocabulary.
 """
 
-import functools
 from dataclasses import dataclass, field
 from types import GetSetDescriptorType
 from typing import Any
@@ -32,7 +31,7 @@ class Snapshot:
     added_tokens: dict[int, Any]
     # The text that each normalised added token matches. The backend works it out when the token is
     # added or the normaliser is assigned, but not when the normaliser is edited in place.
-    normalized_tokens: dict[int, str]
+    normalized_tokens: dict[int, str | None]
     # Keeps the model alive, so that no other can take its address.
     model: Any = field(compare=False)
 
@@ -47,7 +46,7 @@ def take_snapshot(backend: Any) -> Snapshot:
     return Snapshot(
         components=components,
         model_address=model_address(model),
-        model_settings={name: getattr(model, name) for name in _settings_of(type(model))},
+        model_settings=_settings_of(model),
         vocab_size=size,
         vocab_sample=list(map(model.id_to_token, range(size - 1, -1, -(size // _SAMPLED_TOKENS + 1)))),
         added_tokens=added,
@@ -64,10 +63,12 @@ def _state_of(backend: Any, name: str) -> bytes | None:
         raise Declined(f"its {name} is written in Python") from error
 
 
-@functools.cache
-def _settings_of(model_class: type) -> list[str]:
-    """The names of a model's assignable attributes, such as `dropout` and `unk_token`."""
-    return [name for name, member in vars(model_class).items() if isinstance(member, GetSetDescriptorType)]
+def _settings_of(model: Any) -> dict[str, Any]:
+    """A model's assignable attributes, such as `dropout` and `unk_token`."""
+    members = vars(type(model)).items()
+    return {
+        name: getattr(model, name) for name, member in members if isinstance(member, GetSetDescriptorType)
+    }
 
 
 def check_plain_tokens(backend: Any, snapshot: Snapshot, splits: bool) -> None:
