@@ -8,7 +8,7 @@ from gputok.integrations.acceleration.report import Declined
 from gputok.integrations.acceleration.snapshot import Snapshot, take_snapshot
 
 # Costs are counted in characters: as much text as the original encodes in the same time.
-SNAPSHOT_COST_PER_ADDED_TOKEN = 4
+_SNAPSHOT_COST_PER_ADDED_TOKEN = 4
 _COMPONENT_BYTES_PER_CHARACTER = 200
 _BUILD_COST_PER_TOKEN = 20
 
@@ -55,7 +55,7 @@ class Tracker:
         self._builds, self._characters_since_build = self._builds + 1, 0
         component_bytes = sum(len(component or b"") for component in snapshot.components.values())
         self.snapshot_cost = (
-            SNAPSHOT_COST_PER_ADDED_TOKEN * len(snapshot.added_tokens)
+            _SNAPSHOT_COST_PER_ADDED_TOKEN * len(snapshot.added_tokens)
             + component_bytes // _COMPONENT_BYTES_PER_CHARACTER
         )
         return state

@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers,
 
 from tests import trained
 from tests.integrations.acceleration.twins import Twins, small
-from tests.texts import ALL_TRICKY, TRICKY, odd_texts, seeds, sentences
+from tests.texts import ALL_TRICKY, EFFORT, TRICKY, odd_texts, seeds, sentences
 
 pytestmark = pytest.mark.filterwarnings("ignore:`max_length` is ignored")
 
@@ -38,6 +38,15 @@ OPTIONS = {
     "split_special_tokens": (0.15, [True, False]),
     "no_such_option": (0.02, [1]),
 }
+
+
+@pytest.fixture(autouse=True)
+def small_batches_run_on_gputok(monkeypatch):
+    """Otherwise most would be left to the original, which is quicker for them."""
+    package = "gputok.integrations.acceleration"
+    monkeypatch.setattr(f"{package}.accelerator.LEAST_SIZE", 300)
+    monkeypatch.setattr(f"{package}.tracker._SNAPSHOT_COST_PER_ADDED_TOKEN", 0)
+    monkeypatch.setattr(f"{package}.tracker._COMPONENT_BYTES_PER_CHARACTER", 1 << 30)
 
 
 def draw_texts(rng, tokenizer, count):
@@ -169,16 +178,12 @@ def run_sequence(twins, seed, steps, edits, rows=30):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "roberta", "bert", "t5", "llama"])
-def test_small_tokenizers(family, monkeypatch):
-    monkeypatch.setattr("gputok.integrations.acceleration.accelerator.LEAST_SIZE", 300)
+def test_small_tokenizers(family):
     counts = [run_sequence(small(family), seed, steps=50, edits=4) for seed in seeds(2)]
     assert sum(counts) >= 10 * len(counts)
 
 
-def check_published(name_or_folder, monkeypatch):
-    """The batches are small, so the time of a snapshot is not counted against them."""
-    monkeypatch.setattr("gputok.integrations.acceleration.tracker.SNAPSHOT_COST_PER_ADDED_TOKEN", 0)
-
+def check_published(name_or_folder):
     def load():
         tokenizer = transformers.AutoTokenizer.from_pretrained(name_or_folder)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
@@ -186,21 +191,24 @@ def check_published(name_or_folder, monkeypatch):
         tokenizer.model_max_length = min(tokenizer.model_max_length, 512)
         return tokenizer
 
-    counts = [run_sequence(Twins(load), seed, steps=24, edits=1, rows=40) for seed in seeds(1)]
-    assert sum(counts) >= 4 * len(counts)
+    for seed in seeds(1):
+        twins = Twins(load)
+        is_quick_to_build = len(twins.plain) < 100_000  # An edit of the others takes many seconds.
+        edits = 3 if EFFORT > 1 else int(is_quick_to_build)
+        assert run_sequence(twins, seed, steps=30, edits=edits) >= 4
 
 
 @pytest.mark.parametrize(
     "name",
     ["bert-base-uncased", "roberta-base", "t5-small", "gpt2", "qwen3", "gemma3", "SmolLM2-135M-Instruct"],
 )
-def test_published_tokenizers(name, data, tmp_path, monkeypatch):
+def test_published_tokenizers(name, data, tmp_path):
     for path in (data / "tokenizers" / name).iterdir():
         content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
         (tmp_path / path.name.removesuffix(".gz")).write_bytes(content)
-    check_published(tmp_path, monkeypatch)
+    check_published(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["FacebookAI/xlm-roberta-base", "openai/whisper-tiny"])
-def test_hub_tokenizers(name, hub, monkeypatch):
-    check_published(name, monkeypatch)
+def test_hub_tokenizers(name, hub):
+    check_published(name)
