@@ -8,6 +8,12 @@ from gputok.decoders.standalone import Decoder
 from gputok.decoders.stream import DecodeStream, DecodeStreams
 from gputok.errors import GputokError, IncompleteSequenceError, UnsupportedError
 from gputok.inputs.text import Text
+from gputok.integrations.acceleration.api import (
+    accelerate,
+    acceleration_report,
+    patch_transformers,
+    unpatch_transformers,
+)
 from gputok.loader import PackedLoader
 from gputok.normalized import NormalizedString, Regex
 from gputok.ragged import Ragged
@@ -30,7 +36,11 @@ __all__ = [
     "Text",
     "Tokenizer",
     "UnsupportedError",
+    "accelerate",
+    "acceleration_report",
     "attention_mask",
     "pad_sequences",
+    "patch_transformers",
     "tokenize_corpus",
+    "unpatch_transformers",
 ]

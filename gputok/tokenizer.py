@@ -1,6 +1,6 @@
 """The tokenizer."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from gputok.collate.packing import pack_batch, pack_rows
 from gputok.constructors import Loadable
 from gputok.decoders.chains import decode_strings
 from gputok.decoders.stream import DecodeStream, DecodeStreams
-from gputok.errors import InvalidTypeError, InvalidValueError, check_installed, check_whole
+from gputok.errors import InvalidTypeError, InvalidValueError, check_whole
 from gputok.inputs.text import TrustedText
 from gputok.normalized import NormalizedString, normalized_by
 from gputok.ragged import Ragged, as_ragged, flat_ids
@@ -23,6 +23,9 @@ from gputok.stages.added import MATCH_SPECIAL, TRUST_SPECIAL
 from gputok.vocabulary import model_details
 
 _MOST_PLANS = 64
+# What wraps a tokenizer for each other library. `gputok.integrations` builds on this module, so it
+# cannot be imported here. It fills this in as gputok is imported.
+ADAPTERS: dict[str, Callable[["Tokenizer"], Any]] = {}
 
 
 class Tokenizer(Loadable):
@@ -218,10 +221,7 @@ class Tokenizer(Loadable):
 
     def as_transformers(self) -> Any:
         """A `PreTrainedTokenizerBase` that runs on these kernels, with transformers' defaults."""
-        check_installed("transformers", "transformers")
-        from gputok.integrations.transformers import GputokTokenizer
-
-        return GputokTokenizer(self)
+        return ADAPTERS["transformers"](self)
 
     @property
     def device(self) -> torch.device:

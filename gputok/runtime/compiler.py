@@ -102,24 +102,32 @@ def ptx(function: Callable[..., None], signature: Signature) -> bytes:
     return str(machine.emit_assembly(module)).encode()
 
 
+def _with_inlining(body: str, machine: Any) -> str:
+    """On a GPU every function is inlined. On the CPU, ours are only if they ask for it.
+
+    The attributes go into the text, since `add_function_attribute` puts them on the return value in
+    llvmlite 0.47, which vLLM pins, and LLVM then aborts the process.
+    """
+    functions = llvm.parse_assembly(body).functions
+    inlined = {f.name for f in functions if any(b"alwaysinline" in a for a in f.attributes)}
+
+    def marked(header: re.Match[str]) -> str:
+        if machine.triple == PTX_TRIPLE:
+            return f"{header[0]} alwaysinline convergent"  # It may hold a barrier.
+        return f"{header[0]} noinline" if "gputok" in header[1] and header[1] not in inlined else header[0]
+
+    return re.sub(r'(?m)^define [^@]*@"?([^"(]+)"?\(.*\)(?: \w*unnamed_addr)?', marked, body)
+
+
 def _link(entry: str, body: str, name: str, machine: Any) -> Any:
     """The entry and the body as one optimised module, in which all else is internal."""
-    module, callee = llvm.parse_assembly(entry), llvm.parse_assembly(body)
+    module, callee = llvm.parse_assembly(entry), llvm.parse_assembly(_with_inlining(body, machine))
     for part in (module, callee):
         part.triple, part.data_layout = machine.triple, str(machine.target_data)
     module.link_in(callee)
     for value in (*module.functions, *module.global_variables):
         if value.name != name and not value.is_declaration:
             value.linkage = "internal"
-            if value.is_function and machine.triple == PTX_TRIPLE:
-                value.add_function_attribute("alwaysinline")
-                value.add_function_attribute("convergent")  # It may hold a barrier.
-            elif (
-                value.is_function
-                and not any(b"alwaysinline" in a for a in value.attributes)
-                and "gputok" in value.name
-            ):
-                value.add_function_attribute("noinline")
     options = llvm.create_pipeline_tuning_options(speed_level=3)
     options.loop_vectorization, options.loop_unrolling = machine.triple != PTX_TRIPLE, True
     passes = llvm.create_pass_builder(machine, options)
