@@ -1,0 +1,1 @@
+"""Trains a BPE vocabulary: counts the distinct pieces of a corpus, then merges their commonest pairs."""
