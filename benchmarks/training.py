@@ -57,7 +57,7 @@ def _rustbpe() -> tuple[Training, Callable[[Any], Any]]:
     def train(path: Path, size: int) -> None:
         rustbpe.Tokenizer().train_from_iterator(_lines(path), size, pattern=_GPT2_PATTERN)
 
-    return train, lambda _: None  # It numbers bytes in another order, so it breaks ties differently.
+    return train, lambda _: []  # It numbers bytes in another order, so it breaks ties differently.
 
 
 def _tokenizers() -> tuple[Training, Callable[[Any], Any]]:
@@ -93,7 +93,8 @@ def _measured(work: Callable[[], Any]) -> tuple[Any, dict[str, float]]:
 def _train_once(name: str, path: str, size: str) -> dict[str, Any]:
     train, merges_of = TRAINERS[name]()
     result, figures = _measured(lambda: train(Path(path), int(size)))
-    merges = merges_of(result)
+    # gigabpe's alphabet has only the bytes that occur, which leaves room for more merges at the end.
+    merges = merges_of(result)[: int(size) - 256]
     return figures | {"merges": merges and hashlib.sha256(json.dumps(merges).encode()).hexdigest()}
 
 

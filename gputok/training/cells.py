@@ -67,13 +67,18 @@ def fill_cells(item: int, pieces: Pieces, order: I64, count: int, cells: Cells) 
         at += 1
 
 
+def large_buffer(count: int, dtype: type) -> torch.Tensor:
+    """Zeros that take no memory until they are used. NumPy asks for huge pages, which torch does not."""
+    return torch.from_numpy(np.zeros(count, dtype))
+
+
 def cells_of(pieces: Pieces, launcher: Launcher) -> Cells:
     """The pieces are of ids."""
     counts = pieces.counts.numpy()
     order = np.argsort(counts)
     padding = _BLOCK * (np.count_nonzero(np.diff(counts[order])) + 1)
     size = int(pieces.offsets[-1]) + len(counts) + int(padding) + 1
-    cells = Cells(launcher.empty(size, torch.int32), launcher.empty(size // _BLOCK + 1, torch.int64), size)
+    cells = Cells(large_buffer(size, np.int32), launcher.empty(size // _BLOCK + 1, torch.int64), size)
     cells.symbols.numpy()[:] = END
     launcher.launch(fill_cells, 1, pieces, torch.from_numpy(order), len(order), cells)
     return cells

@@ -5,7 +5,6 @@ lo w    lo w e r      of equals, tokenizers takes the pair with the smaller ids
 low     low e r
 """
 
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -15,12 +14,13 @@ import torch
 from gputok.backends.cpu.program import Launcher, Program
 from gputok.limits import MAX_TOKEN_BYTES
 from gputok.structures.tensors import ends_of
-from gputok.training.cells import Cells
+from gputok.training.cells import Cells, large_buffer
 from gputok.training.pairs import (
     BEST,
     INDEX_WORDS,
-    IS_FULL,
+    PLACES_PER_TOKEN,
     TALLY,
+    TOKEN,
     PairIndex,
     count_tokens,
     find_best,
@@ -29,7 +29,8 @@ from gputok.training.pairs import (
 )
 from gputok.training.queue import ENTRY, FLOOR_COUNT, FLOOR_PAIR, NO_PAIR, QUEUE_WORDS, PairQueue, halves_of
 
-QUEUED_PER_MERGE = 4  # With fewer, the queue often runs dry and has to be filled again.
+# The queue's size. A smaller one runs dry, and needs a new index; a larger one misses the cache.
+QUEUED_PER_MERGE, LEAST_QUEUED = 3, 1 << 14
 WIDE_FROM = 1 << 31  # So many cells need 64-bit places.
 _REPORT_EVERY = 256
 
@@ -42,6 +43,7 @@ class Learnt:
     tokens: list[str] = field(default_factory=list)
     ids: dict[str, int] = field(default_factory=dict)
     merges: list[tuple[int, int]] = field(default_factory=list)
+    too_long: set[tuple[int, int]] = field(default_factory=set)  # Pairs passed over: no token may be so long.
 
     def add(self, token: str) -> int:
         """The token's id, which is the next one free if it is new."""
@@ -65,85 +67,61 @@ def learn_merges(
     report: Callable[[int], None],
 ) -> None:
     """Merges until there are `size` tokens, or no pair occurs `min_frequency` times."""
-    too_long: set[tuple[int, int]] = set()
     has_more = True
     while has_more and len(learnt.tokens) < size:
-        # Every merge uses up a cell, which bounds the memory whatever size is asked for.
-        wanted = min(size - len(learnt.tokens), cells.size)
-        merger = _Merger(cells, len(learnt.tokens), wanted, len(too_long), min_frequency, launcher)
-        has_more = _merge_while_indexed(merger, learnt, size, too_long, report)
-        del merger  # Before the next takes as much memory again.
-    if too_long:
-        warnings.warn(
-            f"Left out merges that would make tokens of over {MAX_TOKEN_BYTES:,} characters.", stacklevel=4
-        )
-
-
-def _merge_while_indexed(
-    merger: "_Merger",
-    learnt: Learnt,
-    size: int,
-    too_long: set[tuple[int, int]],
-    report: Callable[[int], None],
-) -> bool:
-    """Merges for as long as one index serves. Returns whether a new one could find more."""
-    while (known := len(learnt.tokens)) < size:
-        if (pair := merger.best_pair()) is None:
-            return merger.has_dropped_pairs()
-        if len(token := learnt.joined(*pair)) > MAX_TOKEN_BYTES:
-            too_long.add(pair)
-            continue
-        learnt.merges.append(pair)
-        index = learnt.add(token)
-        # A merge may spell a token that exists, such as a special one. Its old pairs then gain places.
-        if not merger.merge(index) or index < known:
-            return True
-        if known % _REPORT_EVERY == 0:
-            report(known)
-    return False
+        has_more = _Merger(learnt, cells, size, min_frequency, launcher).run(report)
 
 
 class _Merger:
-    """An index of the cells as they are now, and the kernels that work on it."""
+    """An index of the cells as they are now. Kernels find and merge pairs, and Python names the tokens."""
 
     def __init__(
-        self, cells: Cells, tokens: int, wanted: int, unusable: int, min_frequency: int, launcher: Launcher
+        self, learnt: Learnt, cells: Cells, size: int, min_frequency: int, launcher: Launcher
     ) -> None:
-        """There are `tokens` so far, and may be `wanted` more. `unusable` pairs will be passed over."""
-        counts = np.zeros(tokens, np.int64)
-        launcher.launch(count_tokens, 1, cells, torch.from_numpy(counts))
-        spare = max(int(counts.max()), int(counts.sum()) // 2)  # Room for the lists that merges make.
-        capacity, queued = int(counts.sum()) + spare + 1, QUEUED_PER_MERGE * (wanted + unusable)
+        self._learnt, self._size = learnt, size
         self._finding, self._merging = Program(launcher), Program(launcher)
-        words = self._finding.settings
+        counts, words = np.zeros(len(learnt.tokens), np.int64), self._finding.settings
+        launcher.launch(count_tokens, 1, cells, torch.from_numpy(counts))
+        # Every merge uses up a token of the text, which bounds the memory whatever size is asked for.
+        wanted = min(size - len(counts), int(counts.sum()))
+        queued = max(QUEUED_PER_MERGE * wanted, LEAST_QUEUED) + 2 * len(learnt.too_long)
         index = PairIndex(
-            cells,
-            PairQueue(launcher.empty(ENTRY * queued, torch.int64), words(QUEUE_WORDS), queued),
-            launcher.empty(capacity, torch.int64 if cells.size >= WIDE_FROM else torch.int32),
-            capacity,
-            torch.from_numpy(np.zeros(TALLY * (tokens + wanted), np.int64)),
-            launcher.empty(tokens + wanted + 1, torch.int32),
-            words(INDEX_WORDS),
+            cells=cells,
+            queue=PairQueue(large_buffer(ENTRY * queued, np.int64), words(QUEUE_WORDS), queued),
+            places=large_buffer(
+                PLACES_PER_TOKEN * counts.sum(), np.int64 if cells.size >= WIDE_FROM else np.int32
+            ),
+            tallies=large_buffer(TALLY * (len(counts) + wanted), np.int64),
+            neighbours=launcher.empty(len(counts) + wanted + 1, torch.int32),
+            state=words(INDEX_WORDS),
         )
-        token = words(1)
-        self._state, self._queue, self._token = (
-            t.numpy().data for t in (index.state, index.queue.state, token)
-        )
+        self._state, self._queue = index.state.numpy().data, index.queue.state.numpy().data
         self._queue[FLOOR_COUNT], self._queue[FLOOR_PAIR] = max(min_frequency, 1) - 1, NO_PAIR
-        launcher.launch(index_pairs, 1, index, torch.from_numpy(spare + ends_of(counts)), tokens)
-        self._finding.add(find_best, index)
-        self._merging.add(merge_best, index, token)
-        self._find_best, self._merge_best = self._finding.link(), self._merging.link()
+        launcher.launch(index_pairs, 1, index, torch.from_numpy(counts.max() + ends_of(counts)), len(counts))
+        self._merging.add(merge_best, index)
+        for program in (self._finding, self._merging):
+            program.add(find_best, index)
 
-    def best_pair(self) -> tuple[int, int] | None:
-        self._find_best()
-        return None if self._state[BEST] == NO_PAIR else halves_of(self._state[BEST])
-
-    def merge(self, token: int) -> bool:
-        """Makes the best pair this token. Returns whether the index had room for the new pairs."""
-        self._token[0] = token
-        self._merge_best()
-        return not self._state[IS_FULL]
-
-    def has_dropped_pairs(self) -> bool:
-        return self._queue[FLOOR_PAIR] != NO_PAIR
+    def run(self, report: Callable[[int], None]) -> bool:
+        """Merges for as long as this index serves. Returns whether a new one could find more."""
+        learnt, state = self._learnt, self._state
+        find, merge_and_find = self._finding.link(), self._merging.link()
+        find()
+        while (known := len(learnt.tokens)) < self._size:
+            if state[BEST] == NO_PAIR:
+                return self._queue[FLOOR_PAIR] != NO_PAIR  # Whether the queue has dropped any pairs.
+            pair = halves_of(state[BEST])
+            if len(token := learnt.joined(*pair)) > MAX_TOKEN_BYTES:
+                learnt.too_long.add(pair)
+                find()
+                continue
+            learnt.merges.append(pair)
+            state[TOKEN] = learnt.add(token)
+            merge_and_find()
+            if (
+                state[TOKEN] < known
+            ):  # It exists, as a special token may, so its old pairs have gained places.
+                return True
+            if known % _REPORT_EVERY == 0:
+                report(known)
+        return False

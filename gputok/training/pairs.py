@@ -11,11 +11,12 @@ from typing import NamedTuple
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import I32, I64, Ints, device, outlined, prefetch
 from gputok.training.cells import END, Cells
-from gputok.training.queue import NO_PAIR, SIZE, PairQueue, halves_of, pair_of
+from gputok.training.queue import NO_PAIR, SIZE, START, PairQueue, halves_of, pair_of
 
-# The words of an index's state: the best pair and its list, which are out of the queue; the places in
-# use; and whether a merge has had no room for its lists, so that the index must be built again.
-BEST, BEST_START, BEST_STOP, USED, IS_FULL, INDEX_WORDS = range(6)
+# The words of an index's state: the best pair and its list, which are out of the queue; the token that it
+# is to become; and the places in use.
+BEST, BEST_START, BEST_STOP, TOKEN, USED, INDEX_WORDS = range(6)
+PLACES_PER_TOKEN = 3  # One at first. Each join then uses up a token, and makes at most two.
 _WEIGHT, _PLACES, _CURSOR, TALLY = range(4)  # What is noted about each neighbour of a token.
 _UNLISTED = -1
 _AHEAD = 12  # Places whose cells are being fetched while one is worked on.
@@ -25,7 +26,6 @@ class PairIndex(NamedTuple):
     cells: Cells
     queue: PairQueue
     places: Ints  # The pairs' lists, end to end. Each is in ascending order.
-    capacity: int
     tallies: I64  # [token, TALLY]. Weights and places are zero between calls of `list_pairs`.
     neighbours: I32  # The tokens whose tallies are in use.
     state: I64
@@ -117,7 +117,11 @@ def find_best(item: int, index: PairIndex) -> None:
     """Takes the commonest pair out of the queue, or finds NO_PAIR if the queue runs out."""
     queue, state = index.queue, index.state
     while queue.state[SIZE]:
-        queued_count, pair, start, stop = queue.pop()
+        queued_count, pair, start, stop = queue.get(0)
+        for k in range(start, min(start + _AHEAD, stop)):
+            prefetch(index.cells.symbols, index.places[k])
+        queue.pop()
+        prefetch(index.places, queue.get(0)[START])
         count, stop = index.recount(pair, start, stop)
         if count == queued_count:
             state[BEST], state[BEST_START], state[BEST_STOP] = pair, start, stop
@@ -128,17 +132,15 @@ def find_best(item: int, index: PairIndex) -> None:
 
 
 @Kernel
-def merge_best(item: int, index: PairIndex, token: I64) -> None:
-    """Makes the best pair `token[0]` everywhere. As in encoding, `a a a` becomes `aa a`."""
+def merge_best(item: int, index: PairIndex) -> None:
+    """Joins the best pair everywhere. As in encoding, `a a a` becomes `aa a`."""
     state = index.state
     (left, right), start, stop = halves_of(state[BEST]), state[BEST_START], state[BEST_STOP]
-    joined = start
+    token, joined = state[TOKEN], start
     for k in range(start, stop):
         at = index.place(k, stop)
         if index.cells.has_pair(at, left, right):
-            index.cells.join(at, token[0])
+            index.cells.join(at, token)
             index.places[joined], joined = at, joined + 1
-    state[IS_FULL] = state[USED] + 2 * (joined - start) > index.capacity
-    if not state[IS_FULL]:
-        index.list_pairs(token[0], start, joined, False)
-        index.list_pairs(token[0], start, joined, True)
+    index.list_pairs(token, start, joined, False)
+    index.list_pairs(token, start, joined, True)

@@ -28,7 +28,8 @@ def halves_of(pair: int) -> tuple[int, int]:
 
 @device
 def _beats(count: int, pair: int, other_count: int, other_pair: int) -> bool:
-    return count > other_count or (count == other_count and pair < other_pair)
+    """Without a branch, which could not be predicted: a smaller pair is worth one more."""
+    return count + (pair < other_pair) > other_count
 
 
 class PairQueue(NamedTuple):
@@ -73,7 +74,7 @@ class PairQueue(NamedTuple):
         best, last, at = self.get(0), self.get(size), 0
         while 2 * at + 1 < size:
             child = 2 * at + 1
-            child += child + 1 < size and self.is_beaten(child, self.get(child + 1))
+            child += self.is_beaten(child, self.get(min(child + 1, size - 1)))
             if self.is_beaten(child, last):
                 break
             self.put(at, self.get(child))

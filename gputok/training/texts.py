@@ -1,6 +1,6 @@
 """Takes a stream of texts in batches of a bounded size."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from gputok.errors import InvalidTypeError, InvalidValueError
@@ -9,23 +9,30 @@ from gputok.inputs import containers
 _ARROW_ROWS = 1024
 
 
-def batches_of(texts: Any, chars: int) -> Iterator[list[str]]:
-    """Lists of about so many characters. A string is one text, and an item may itself be a list of texts."""
+def batches_of(texts: Any, chars: int) -> Iterator[tuple[list[str], int]]:
+    """Lists of about so many characters, each with the number that it has. An item may be a list of texts."""
     batch: list[str] = []
     rows = size = 0
     for item in _items_of(texts):
-        for text in item if isinstance(item, list | tuple) else (item,):
-            if not isinstance(text, str):
-                raise InvalidTypeError(
-                    f"Row {rows + len(batch)} is {type(text).__name__}, not str: {text!r:.60}"
-                )
-            batch.append(text)
-            size += len(text) + 1
-            if size >= chars:
-                yield batch
-                batch, rows, size = [], rows + len(batch), 0
+        if isinstance(item, str):
+            batch.append(item)
+            size += len(item) + 1
+        else:
+            listed = _checked(item if isinstance(item, list | tuple) else [item], rows + len(batch))
+            batch += listed
+            size += sum(map(len, listed)) + len(listed)
+        if size >= chars:
+            yield batch, size - len(batch)
+            batch, rows, size = [], rows + len(batch), 0
     if batch:
-        yield batch
+        yield batch, size - len(batch)
+
+
+def _checked(texts: Sequence[Any], first_row: int) -> Sequence[str]:
+    for row, text in enumerate(texts, first_row):
+        if not isinstance(text, str):
+            raise InvalidTypeError(f"Row {row} is {type(text).__name__}, not str: {text!r:.60}")
+    return texts
 
 
 def _items_of(texts: Any) -> Iterable[Any]:

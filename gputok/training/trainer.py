@@ -10,7 +10,7 @@ from gputok.backends.devices import resolve_device
 from gputok.backends.request import BadText
 from gputok.errors import InvalidTypeError, InvalidValueError, UnsupportedError, check_count
 from gputok.formats.source import Source
-from gputok.limits import MAX_TOKEN_ID
+from gputok.limits import MAX_TOKEN_BYTES, MAX_TOKEN_ID
 from gputok.runtime import threads
 from gputok.tokenizer import Tokenizer
 from gputok.training import counting
@@ -69,6 +69,7 @@ def train(
         report(len(learnt.tokens))
     _warn_of_surprises(learnt, first, sizes["vocab_size"], min_frequency)
     source = Source("tokenizers", last.tokenizer_json(learnt), "The trained tokenizer")
+    del learnt  # Loading makes its own copy.
     return Tokenizer._load(source, last.settings, device, {})
 
 
@@ -116,14 +117,14 @@ def _count(texts: Any, recipes: list[Recipe], show_progress: bool | None) -> lis
     ]
     rows = chars = 0
     with progress_bar("Counting", "characters", None, show_progress) as report:
-        for batch in batches_of(texts, _CHUNKS_PER_THREAD * threads.count() * counting.CHUNK_WEIGHT):
+        for batch, size in batches_of(texts, _CHUNKS_PER_THREAD * threads.count() * counting.CHUNK_WEIGHT):
             try:
                 for counter in counters:
                     counter.add(batch)
             except BadText:
                 check_unicode(batch, rows)
                 raise
-            rows, chars = rows + len(batch), chars + sum(map(len, batch))
+            rows, chars = rows + len(batch), chars + size
             report(chars)
     counted = [counter.finish() for counter in counters]
     if not len(counted[0].counts):
@@ -147,6 +148,10 @@ def _warn_of_surprises(learnt: Learnt, recipe: Recipe, vocab_size: int, min_freq
             f"The vocabulary has {len(learnt.tokens):,} tokens, not vocab_size={vocab_size:,}: "
             f"the corpus is too small, and has no other pair{often} to merge.",
             stacklevel=3,
+        )
+    if learnt.too_long:
+        warnings.warn(
+            f"Left out merges that would make tokens of over {MAX_TOKEN_BYTES:,} characters.", stacklevel=3
         )
     if recipe.model.byte_ids and not recipe.is_byte_level and "<0x80>" not in learnt.ids:
         warnings.warn(
