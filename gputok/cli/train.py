@@ -1,16 +1,35 @@
 """`gputok train`."""
 
 import io
+import warnings
+from collections.abc import Iterable
 from enum import StrEnum
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
+import torch
 import typer
 
-from gputok.cli.common import FieldOption
+from gputok.cli.common import (
+    KINDS_HELP,
+    ExcludeOption,
+    FieldOption,
+    IncludeOption,
+    LinesOption,
+    QuotesOption,
+    SkipBadOption,
+    load,
+    plain_warnings,
+)
 from gputok.cli.documents import documents
 from gputok.corpus.manifest import writing
-from gputok.errors import InvalidValueError
+from gputok.errors import InvalidValueError, NotFoundError
+from gputok.tokenizer import Tokenizer
+from gputok.training import trainer
+
+_COVERAGE = 0.9995
+_JSON, _PIECES = "For a tokenizer.json", "For a SentencePiece model"
 
 
 class ModelType(StrEnum):
@@ -19,25 +38,118 @@ class ModelType(StrEnum):
 
 
 def train(
-    inputs: Annotated[
-        list[Path], typer.Argument(help="Files, folders or globs of text, JSON Lines or Parquet.")
+    inputs: Annotated[list[Path], typer.Argument(help=f"Files, folders or globs of {KINDS_HELP}.")],
+    out: Annotated[
+        Path,
+        typer.Option(
+            help="The .model or .json file to write, or a folder for a tokenizer.json and its config."
+        ),
     ],
-    out: Annotated[Path, typer.Option(help="The .model file to write.")],
     vocab_size: int = 8000,
-    model_type: ModelType = ModelType.bpe,
-    character_coverage: Annotated[float, typer.Option(help="Rarer characters are spelt in bytes.")] = 0.9995,
+    model_type: Annotated[ModelType, typer.Option(rich_help_panel=_PIECES)] = ModelType.bpe,
+    character_coverage: Annotated[
+        float, typer.Option(help="Rarer characters are spelt in bytes.", rich_help_panel=_PIECES)
+    ] = _COVERAGE,
     field: FieldOption = "text",
+    byte_level: Annotated[
+        bool, typer.Option("--byte-level", help="Train BPE with the default pipeline.", rich_help_panel=_JSON)
+    ] = False,
+    like: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Take this tokenizer's pipeline and special tokens.", rich_help_panel=_JSON
+        ),
+    ] = None,
+    superwords_from: Annotated[
+        int | None,
+        typer.Option(help="From so many tokens on, merges may cross spaces.", rich_help_panel=_JSON),
+    ] = None,
+    special_token: Annotated[
+        list[str] | None,
+        typer.Option(help="Repeat it for each. They replace those of --like.", rich_help_panel=_JSON),
+    ] = None,
+    min_frequency: Annotated[
+        int | None, typer.Option(help="Merge no pair that is rarer than this.", rich_help_panel=_JSON)
+    ] = None,
+    threads: Annotated[
+        int | None, typer.Option(min=1, help="CPU threads for counting.", rich_help_panel=_JSON)
+    ] = None,
+    lines: LinesOption = False,
+    include: IncludeOption = None,
+    exclude: ExcludeOption = None,
+    quotes: QuotesOption = True,
+    skip_bad: SkipBadOption = False,
 ) -> None:
-    """Train a SentencePiece model that keeps text as it is, with byte fallback."""
+    """Train a tokenizer.
+
+    With --byte-level, --like or --superwords-from, it is BPE in a tokenizer.json. Otherwise it is a
+    SentencePiece model that keeps text as it is, with byte fallback.
+    """
+    makes_json = byte_level or like is not None or superwords_from is not None
+    batches = documents(
+        inputs, field, lines or not makes_json, quotes, skip_bad, include or (), exclude or ()
+    )
+    texts = chain.from_iterable(batches)
+    with plain_warnings():
+        if not makes_json:
+            if special_token or min_frequency is not None or threads:
+                raise InvalidValueError(
+                    "--special-token, --min-frequency and --threads need --byte-level or --like."
+                )
+            if out.suffix == ".json":
+                warnings.warn(
+                    "Training a SentencePiece model. For a tokenizer.json, pass --byte-level.", stacklevel=1
+                )
+            return _train_sentencepiece(texts, out, vocab_size, model_type, character_coverage)
+        if model_type != ModelType.bpe or character_coverage != _COVERAGE or out.suffix == ".model":
+            raise InvalidValueError(
+                "--byte-level, --like and --superwords-from make a tokenizer.json. "
+                "--model-type unigram, --character-coverage and a .model are for SentencePiece."
+            )
+        if byte_level and like is not None:
+            raise InvalidValueError("--byte-level and --like each choose the pipeline. Pass one of them.")
+        _check_out(out)
+        if threads:
+            torch.set_num_threads(threads)
+        lender = None if like is None else load(like, "cpu")
+        tok = trainer.train(
+            texts,
+            vocab_size,
+            lender,
+            superwords_from,
+            special_token or None,
+            min_frequency or 0,
+            device="cpu",
+        )
+    _save(tok, out)
+    print(f"Wrote {out}: {len(tok):,} tokens.")
+
+
+def _check_out(out: Path) -> None:
+    """Before training, so that it is not lost for want of a place to write."""
+    if out.suffix == ".json":
+        if out.is_dir():
+            raise InvalidValueError(f"{out} is a folder, but --out with .json names a file.")
+        if not out.parent.is_dir():
+            raise NotFoundError(f"{out.parent}: no such folder.")
+    elif file := next((path for path in (out, *out.parents) if path.is_file()), None):
+        raise InvalidValueError(f"{file} is a file, but --out without .json names a folder.")
+
+
+def _save(tok: Tokenizer, out: Path) -> None:
+    if out.suffix == ".json":
+        with writing(out) as file:
+            file.write(tok._source.data)
+    else:
+        tok.save_pretrained(out)
+
+
+def _train_sentencepiece(
+    texts: Iterable[str], out: Path, vocab_size: int, model_type: ModelType, coverage: float
+) -> None:
     from sentencepiece import SentencePieceTrainer
 
-    lines = [
-        line
-        for texts in documents(inputs, field)
-        for text in texts
-        for line in text.split("\n")
-        if line.strip()
-    ]
+    lines = [line for text in texts for line in text.split("\n") if line.strip()]
     if not lines:
         raise InvalidValueError("The inputs hold no text.")
     model = io.BytesIO()
@@ -47,7 +159,7 @@ def train(
             model_writer=model,
             vocab_size=vocab_size,
             model_type=model_type.value,
-            character_coverage=character_coverage,
+            character_coverage=coverage,
             max_sentence_length=4 * 4096,
             byte_fallback=True,
             split_digits=True,

@@ -19,7 +19,7 @@ from gputok.structures.key_index import MISSING
 
 _NEGLIGIBLE = 32.0  # A weight smaller than another by exp(-32) is lost beside it.
 _SQUARINGS = 7
-_EXP_TERMS, _LOG_TERMS = 8, 9  # Enough for an error below 1e-9.
+_EXP_TERMS, _LOG_TERMS = 8, 9  # Enough for an error below 1e-8.
 
 
 @device
