@@ -2,7 +2,7 @@
 
 Every trainer gets a new process, and the lines of the same file to split with GPT-2's pattern. The
 clock runs from after its imports until it has its result, which for gputok is a loaded tokenizer.
-Memory is read from Linux's /proc.
+Memory is read from Linux's /proc. Imports are local, so that no peer's process holds torch.
 """
 
 import argparse
@@ -20,8 +20,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.data import CORPORA, corpus, megabytes
-
+CORPORA = "english", "code", "multilingual", "chat"
 Training = Callable[[Path, int], Any]  # From a file and a vocabulary size to a result.
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
 _GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -100,6 +99,7 @@ def _train_once(name: str, path: str, size: str) -> dict[str, Any]:
 
 def _train_superwords(data: str, size: str, superwords_from: str) -> dict[str, Any]:
     import gputok
+    from benchmarks.data import corpus, megabytes
 
     unseen, texts = corpus(Path(data), "english")
     tok, figures = _measured(
@@ -135,6 +135,8 @@ def _write_copies(path: Path, texts: list[str], copies: int) -> None:
 
 
 def plain_rows(data: Path, folder: Path) -> list[dict[str, Any]]:
+    from benchmarks.data import corpus
+
     texts = [text for name in CORPORA for part in corpus(data, name) for text in part]
     small, once, tenfold = (folder / name for name in ("small.txt", "once.txt", "tenfold.txt"))
     for path, chosen, copies in ((small, texts[:20], 1), (once, texts, 1), (tenfold, texts, 10)):
@@ -170,7 +172,7 @@ def superword_rows(data: Path) -> list[dict[str, Any]]:
 
 
 def main() -> None:
-    from benchmarks.report import Table  # It imports torch, which the peers' processes must not.
+    from benchmarks.report import Table
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)

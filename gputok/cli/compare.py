@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-import torch
+import numpy as np
 import typer
 from rich.console import Console
 from rich.table import Table
@@ -50,8 +50,8 @@ class Fit:
         self.texts += len(texts)
         self.size += sum(len(text.encode()) for text in texts)
         self.tokens += len(rows.ids)
-        self.unknown += int(torch.isin(rows.ids, unknown).sum())
-        self.fallback += int(torch.isin(rows.ids, fallback).sum())
+        self.unknown += int(np.isin(rows.ids.numpy(), unknown).sum())
+        self.fallback += int(np.isin(rows.ids.numpy(), fallback).sum())
         self.changed += sum(text != back for text, back in zip(texts, self.tok.batch_decode(rows)))
 
     def figures(self) -> dict[str, Any]:
@@ -67,7 +67,7 @@ class Fit:
         }
 
 
-def _stand_ins(tok: Tokenizer) -> tuple[torch.Tensor, torch.Tensor]:
+def _stand_ins(tok: Tokenizer) -> tuple[list[int], list[int]]:
     """The ids that the model gives for text that it has no token for: its unknown token, and its bytes.
 
     The attribute `unk_token` will not do, since GPT-2 and its kin name one that they never use.
@@ -80,7 +80,7 @@ def _stand_ins(tok: Tokenizer) -> tuple[torch.Tensor, torch.Tensor]:
     )
     unknown = [index for index in named if index is not None]
     fallback = [index for index in getattr(model, "byte_ids", None) or () if index not in unknown]
-    return torch.tensor(unknown, dtype=torch.int64), torch.tensor(fallback, dtype=torch.int64)
+    return unknown, fallback
 
 
 def compare(

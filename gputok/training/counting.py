@@ -34,7 +34,7 @@ _FROM, _TO, _LEAVE_OUT, _CURSOR_WORDS = range(4)
 
 @Kernel
 def count_pieces(item: int, stream: Stream, table: CountTable, cursor: I64) -> None:
-    """Counts from the cursor on. It stops at the stream's end, or at a piece for which the table has no room."""
+    """Counts from the cursor to the stream's end, or to a piece for which the table has no room."""
     marks, length, start, leave_out = stream.marks, stream.length(), cursor[_FROM], cursor[_LEAVE_OUT]
     for block in range(start & -BLOCK, length, BLOCK):
         skipped = block_has(marks, block, SKIP)

@@ -1,8 +1,10 @@
 """Learns merges: again and again, the commonest pair of neighbours becomes a token.
 
-low ×5  lower ×2      (l, o) occurs 7 times, and so does (o, w)
-lo w    lo w e r      of equals, tokenizers takes the pair with the smaller ids
-low     low e r
+    l o w ×5    l o w e r ×2      (l, o) occurs 7 times, and so does (o, w)
+    lo w        lo w e r
+    low         low e r
+
+Of pairs that tie, the one with the smaller ids goes first, as in tokenizers.
 """
 
 from collections.abc import Callable, Iterable
@@ -118,10 +120,8 @@ class _Merger:
             learnt.merges.append(pair)
             state[TOKEN] = learnt.add(token)
             merge_and_find()
-            if (
-                state[TOKEN] < known
-            ):  # It exists, as a special token may, so its old pairs have gained places.
-                return True
+            if state[TOKEN] < known:
+                return True  # The token existed, as a special one may, so its pairs are now listed twice.
             if known % _REPORT_EVERY == 0:
                 report(known)
         return False

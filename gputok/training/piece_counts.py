@@ -16,6 +16,7 @@ from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import (
     I64,
     U8,
+    Ints,
     device,
     load_word,
     low_bits,
@@ -34,9 +35,9 @@ _SPREAD = 0x2545F4914F6CDD1D
 class Pieces(NamedTuple):
     """Piece k is `symbols[offsets[k] : offsets[k + 1]]`, and occurs `counts[k]` times."""
 
-    symbols: torch.Tensor  # Bytes of UTF-8, or int32 ids.
-    offsets: torch.Tensor
-    counts: torch.Tensor
+    symbols: Ints  # Bytes of UTF-8, or int32 ids.
+    offsets: I64
+    counts: I64
 
 
 @device

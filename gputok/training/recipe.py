@@ -60,7 +60,7 @@ class Recipe:
         return self.pre_tokenizers[-1:] == (ByteChars(),)
 
     def with_specials(self, given: Iterable[Any] | None) -> "Recipe":
-        """With these in place of its own, if any are given, and then any that the pipeline cannot do without."""
+        """With these in place of its own, unless None, and then any that the pipeline cannot do without."""
         own = {token.content: token for token in self.specials}
         chosen = dict(own) if given is None else {t.content: t for t in _special_tokens(given, own)}
         for content in filter(None, (self.model.unk_token, *self.template_tokens.values())):
@@ -125,13 +125,16 @@ def recipe_like(like: Tokenizer) -> Recipe:
         raise InvalidValueError(
             f"The template of like has the id {missing[0]}, which is not in its vocabulary."
         )
-    return Recipe(
+    recipe = Recipe(
         parts={name: root.get(name) for name in _PARTS} if root and is_version1 else parts_of(spec, names),
         model=replace(spec.model, vocab={}, merges=[]),
         specials=sorted((token for token in spec.added_tokens if token.special), key=lambda token: token.id),
         template_tokens={index: names[index] for index in used},
         settings=like._state[0].settings,
     )
+    if is_version1 and recipe.normalizers != spec.normalizers:  # Its file does not hold them all.
+        raise UnsupportedError("like has a normaliser written in Python. Apply it to the texts instead.")
+    return recipe
 
 
 def _special_tokens(given: Any, own: dict[str, AddedToken]) -> Iterator[AddedToken]:

@@ -58,7 +58,7 @@ def train(
     counted = _count(texts, [first, last][: len(sizes)], show_progress)
     with progress_bar("Merging", "tokens", vocab_size, show_progress) as report:
         for stage, size in enumerate(sizes.values()):
-            # Each form of the pieces is let go as soon as the next is made, since they are most of the memory.
+            # The pieces are most of the memory, so each form of them is let go once the next is made.
             if stage == 0:
                 cells = _first_cells(counted.pop(0), learnt, first)
                 _check_room(sizes, len(learnt.tokens), len(first.specials))

@@ -20,7 +20,7 @@ def like_with(model=None, **parts):
 
 
 def reference_trained(root, texts, vocab_size, **options):
-    """`BpeTrainer` with the pipeline of this tokenizer.json and, unless others are given, its special tokens."""
+    """`BpeTrainer` with this tokenizer.json's pipeline and, by default, its special tokens."""
     model = root["model"] | {"vocab": {}, "merges": []}
     reference = tokenizers.Tokenizer.from_str(json.dumps(root | {"model": model, "added_tokens": []}))
     is_byte_level = "ByteLevel" in json.dumps([root["normalizer"], root["pre_tokenizer"]])

@@ -72,7 +72,7 @@ def test_counts_may_pass_32_bits():
 
 
 def test_a_prefix_that_the_text_also_holds():
-    """`#` and `###` make `##`, and then `##` and `##a` make `##a`, which exists. The reference's ids vary by run."""
+    """`#` and `###` make `##`, and then `##` and `##a` make `##a`, which is in use already."""
     like = gputok.Tokenizer.from_transformers(like_with(models.BPE(continuing_subword_prefix="##")), "cpu")
     for seed in seeds(15):
         texts = tied_words(random.Random(seed), "#ab")

@@ -118,3 +118,9 @@ def test_like_real_tokenizers(name, data):
     root["model"] |= {"vocab": {"a": 0}, "merges": []}  # Which only makes it quicker to load.
     tok = gputok.train(TEXTS + TRICKY, 1500, Tokenizer.from_bytes(json.dumps(root).encode(), "cpu"))
     assert_same_model(tok, reference_trained(root, TEXTS + TRICKY, 1500))
+
+
+def test_a_normaliser_in_python_is_not_dropped_silently():
+    like = trained.load("gpt2").with_pipeline(normalizer=lambda text: text.lowercase())
+    with pytest.raises(gputok.UnsupportedError, match="written in Python"):
+        gputok.train(TEXTS, 300, like)
