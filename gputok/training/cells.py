@@ -15,7 +15,7 @@ import torch
 
 from gputok.backends.cpu.program import Launcher
 from gputok.runtime.kernel import Kernel
-from gputok.runtime.language import I32, I64, device
+from gputok.runtime.language import I32, I64, device, prefetch
 from gputok.training.piece_counts import Pieces
 
 END = (1 << 31) - 1  # Stands between pieces. It is no token's id.
@@ -27,6 +27,12 @@ class Cells(NamedTuple):
     symbols: I32
     weights: I64  # For each block, the count of its pieces.
     size: int
+
+    @device
+    def fetch(self, at: int) -> None:
+        """Starts to bring a cell and its weight into the cache."""
+        prefetch(self.symbols, at)
+        prefetch(self.weights, at >> _BLOCK_BITS)
 
     @device
     def weight(self, at: int) -> int:

@@ -33,7 +33,7 @@ class PairIndex(NamedTuple):
     @device
     def place(self, k: int, stop: int) -> int:
         """Place k of a list that is being read in order."""
-        prefetch(self.cells.symbols, self.places[min(k + _AHEAD, stop - 1)])
+        self.cells.fetch(self.places[min(k + _AHEAD, stop - 1)])
         return self.places[k]
 
     @device
@@ -49,7 +49,7 @@ class PairIndex(NamedTuple):
     @outlined
     def list_pairs(self, token: int, start: int, stop: int, leftward: bool) -> None:
         """Lists and queues a token's pairs with its neighbours on one side. It is at `places[start:stop]`."""
-        tallies, found = self.tallies, self.tally_neighbours(start, stop, leftward)
+        tallies, used, found = self.tallies, self.state[USED], self.tally_neighbours(start, stop, leftward)
         for k in range(found):
             other = self.neighbours[k]
             tally, pair = TALLY * other, pair_of(other, token) if leftward else pair_of(token, other)
@@ -59,6 +59,12 @@ class PairIndex(NamedTuple):
                 self.state[USED] += tallies[tally + _PLACES]
                 self.queue.push((tallies[tally + _WEIGHT], pair, first, self.state[USED]))
             tallies[tally + _WEIGHT] = tallies[tally + _PLACES] = 0
+        if self.state[USED] > used:
+            self.fill_lists(start, stop, leftward)
+
+    @device
+    def fill_lists(self, start: int, stop: int, leftward: bool) -> None:
+        tallies = self.tallies
         for k in range(start, stop):
             at, other = self.pair_beside(self.place(k, stop), leftward)
             if other != END and tallies[TALLY * other + _CURSOR] != _UNLISTED:
@@ -119,7 +125,7 @@ def find_best(item: int, index: PairIndex) -> None:
     while queue.state[SIZE]:
         queued_count, pair, start, stop = queue.get(0)
         for k in range(start, min(start + _AHEAD, stop)):
-            prefetch(index.cells.symbols, index.places[k])
+            index.cells.fetch(index.places[k])
         queue.pop()
         prefetch(index.places, queue.get(0)[START])
         count, stop = index.recount(pair, start, stop)

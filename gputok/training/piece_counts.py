@@ -20,6 +20,7 @@ from gputok.runtime.language import (
     device,
     load_word,
     low_bits,
+    prefetch,
     shift_right,
     store_word,
     wrapping_mul,
@@ -29,6 +30,7 @@ _COUNT, _SIZE, _TEXT = range(3)  # The words of a record.
 _PIECES, _WORDS, _BYTES = range(3)  # What a table holds so far.
 _RECORD_BITS = 40
 _TAG_MASK = (1 << 23) - 1
+_AHEAD = 16  # Pieces whose slots are being fetched while one is added.
 _SPREAD = 0x2545F4914F6CDD1D
 
 
@@ -75,10 +77,19 @@ class CountTable(NamedTuple):
         return has_slots and self.held[_WORDS] + words <= self.most_words
 
     @device
+    def first_slot(self, hashed: int) -> int:
+        return shift_right(hashed, 64 - self.slot_bits)
+
+    @device
+    def text_of(self, record: int) -> tuple[int, int]:
+        """Where it starts and stops in `record_bytes`."""
+        return 8 * (record + _TEXT), 8 * (record + _TEXT) + self.records[record + _SIZE]
+
+    @device
     def add(self, text: U8, start: int, stop: int, count: int) -> bool:
         """False if the piece is new and there is no room for it."""
         hashed = _hash(text, start, stop)
-        slot, tag = shift_right(hashed, 64 - self.slot_bits), hashed >> 16 & _TAG_MASK | 1
+        slot, tag = self.first_slot(hashed), hashed >> 16 & _TAG_MASK | 1
         while self.slots[slot]:
             record = self.slots[slot] & low_bits(_RECORD_BITS)
             if self.slots[slot] >> _RECORD_BITS == tag and self.holds(record, text, start, stop):
@@ -114,11 +125,16 @@ class CountTable(NamedTuple):
 @Kernel
 def add_counts(item: int, source: CountTable, target: CountTable) -> None:
     """The target must have room for all of the source."""
-    record = 0
-    while record < source.held[_WORDS]:
-        start, size = 8 * (record + _TEXT), source.records[record + _SIZE]
-        target.add(source.record_bytes, start, start + size, source.records[record + _COUNT])
-        record += record_words(size)
+    record = ahead = 0
+    for step in range(-_AHEAD, source.held[_PIECES]):
+        if ahead < source.held[_WORDS]:
+            start, stop = source.text_of(ahead)
+            prefetch(target.slots, target.first_slot(_hash(source.record_bytes, start, stop)))
+            ahead += record_words(stop - start)
+        if step >= 0:
+            start, stop = source.text_of(record)
+            target.add(source.record_bytes, start, stop, source.records[record + _COUNT])
+            record += record_words(stop - start)
 
 
 @Kernel
