@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from gputok.runtime.schedule import CheckedSchedule
 
 from benchmarks.calls import load, medians
 from benchmarks.data import corpus, long_runs, megabytes
@@ -10,7 +11,6 @@ from benchmarks.kernels import label, on_schedule
 from benchmarks.ptx import assemble, find_ptxas
 from benchmarks.report import Table
 from gputok import Text
-from gputok.runtime.schedule import CheckedSchedule
 
 FIXED = {"padding": "max_length", "max_length": 128}
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from gputok.engine.engine import Engine
+from gputok.runtime.schedule import CudaSchedule, Schedule
 
 from benchmarks.data import corpus, megabytes, tokenizer_bytes
 from benchmarks.report import Table
 from gputok import Tokenizer
 from gputok.collate.encoder import Encoder
-from gputok.engine.engine import Engine
-from gputok.runtime.schedule import CudaSchedule, Schedule
 
 
 def label(kernel_name: str, signature_or_arguments) -> str:

@@ -18,6 +18,7 @@ from gputok.loader import PackedLoader
 from gputok.normalized import NormalizedString, Regex
 from gputok.ragged import Ragged
 from gputok.tokenizer import Tokenizer
+from gputok.training.trainer import train
 from gputok.version import VERSION
 
 __version__ = VERSION
@@ -42,5 +43,6 @@ __all__ = [
     "pad_sequences",
     "patch_transformers",
     "tokenize_corpus",
+    "train",
     "unpatch_transformers",
 ]

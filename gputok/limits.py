@@ -15,3 +15,4 @@ MAX_AUTOMATON_WORK = 2_000_000  # States times nodes or symbols: a few seconds o
 MAX_GROWTH = 256  # Bytes of normalised text for each byte of input.
 MAX_STREAM_BYTES = (1 << 31) - (1 << 20)  # One stretch of text that cannot be cut.
 MAX_PADDED_CELLS = 1 << 31
+MAX_ALPHA = 1 << 30  # Kernels get it as a multiple of 2 ** -32, in one word.

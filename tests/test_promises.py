@@ -34,7 +34,7 @@ LAYERS = [
     "chat attributes",
     "constructors",
     "tokenizer",
-    "loader corpus integrations",
+    "loader corpus integrations training",
     "cli",
     "__init__ __main__",
 ]

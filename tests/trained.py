@@ -10,7 +10,7 @@ from sentencepiece import sentencepiece_model_pb2
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from gputok import Tokenizer
-from gputok.unicode.byte_chars import unspell
+from gputok.unicode.byte_chars import chars_to_bytes
 from tests.texts import sentences
 
 CORPUS = sentences(1500)
@@ -153,7 +153,9 @@ def load(family, **attributes):
 
 def tiktoken_encoding(pattern=CL100K):
     ranks = {
-        unspell(token): index - 5 for token, index in reference("gpt2").get_vocab().items() if index >= 5
+        chars_to_bytes(token): index - 5
+        for token, index in reference("gpt2").get_vocab().items()
+        if index >= 5
     }
     return tiktoken.Encoding(
         "small", pat_str=pattern, mergeable_ranks=ranks, special_tokens={"<|endoftext|>": 700}

@@ -19,7 +19,7 @@ class Request(NamedTuple):
     keep_end: bool = False
     offsets: bool = False
     word_ids: bool = False
-    sampling: float | None = None  # How random the tokens are: BPE's dropout.
+    sampling: float | None = None  # How random the tokens are: BPE's dropout, or Unigram's alpha.
     seed: int = 0
     replace_errors: bool = False
 

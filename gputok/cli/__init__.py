@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from gputok.cli import codec, corpus, inspect, train, verify
+from gputok.cli import codec, compare, corpus, inspect, train, verify
 from gputok.errors import GputokError
 
 app = typer.Typer(
@@ -13,7 +13,15 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (codec.encode, codec.decode, inspect.inspect, verify.verify, corpus.corpus, train.train):
+for command in (
+    codec.encode,
+    codec.decode,
+    inspect.inspect,
+    verify.verify,
+    corpus.corpus,
+    train.train,
+    compare.compare,
+):
     app.command()(command)
 
 

@@ -26,6 +26,15 @@ DeviceOption = Annotated[
 KINDS_HELP = "text, JSON, JSON Lines, CSV, TSV, Parquet or Arrow"
 FIELD_HELP = "The field or column that holds the document. A nested one is written doc.body."
 FieldOption = Annotated[str, typer.Option(help=FIELD_HELP)]
+LinesOption = Annotated[bool, typer.Option("--lines", help="Each line of a text file is a document.")]
+IncludeOption = Annotated[
+    list[str] | None, typer.Option(metavar="PATTERN", help="Of a folder, read only these: '*.parquet'.")
+]
+ExcludeOption = Annotated[
+    list[str] | None, typer.Option(metavar="PATTERN", help="Of a folder, leave these out: README.md.")
+]
+QuotesOption = Annotated[bool, typer.Option(help="Whether quotes enclose fields in CSV and TSV.")]
+SkipBadOption = Annotated[bool, typer.Option("--skip-bad", help="Skip and count bad records.")]
 _COLOURS = "#c9b8f5", "#b5e3b5", "#f7dc9c", "#f5b3b3", "#a9d8f0"
 
 

@@ -9,7 +9,19 @@ import typer
 from rich import progress as bars
 from rich.console import Console
 
-from gputok.cli.common import FIELD_HELP, KINDS_HELP, DeviceOption, TokenizerOption, load, plain_warnings
+from gputok.cli.common import (
+    FIELD_HELP,
+    KINDS_HELP,
+    DeviceOption,
+    ExcludeOption,
+    IncludeOption,
+    LinesOption,
+    QuotesOption,
+    SkipBadOption,
+    TokenizerOption,
+    load,
+    plain_warnings,
+)
 from gputok.corpus.manifest import SHARD_BYTES
 from gputok.corpus.run import tokenize_corpus
 from gputok.errors import InvalidValueError
@@ -30,15 +42,11 @@ def corpus(
     chat_template: Annotated[
         Path | None, typer.Option(help="A Jinja file, in place of the tokenizer's chat template.")
     ] = None,
-    include: Annotated[
-        list[str] | None, typer.Option(metavar="PATTERN", help="Of a folder, read only these: '*.parquet'.")
-    ] = None,
-    exclude: Annotated[
-        list[str] | None, typer.Option(metavar="PATTERN", help="Of a folder, leave these out: README.md.")
-    ] = None,
-    quotes: Annotated[bool, typer.Option(help="Whether quotes enclose fields in CSV and TSV.")] = True,
-    lines: Annotated[bool, typer.Option("--lines", help="Each line of a text file is a document.")] = False,
-    skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Skip and count bad records.")] = False,
+    include: IncludeOption = None,
+    exclude: ExcludeOption = None,
+    quotes: QuotesOption = True,
+    lines: LinesOption = False,
+    skip_bad: SkipBadOption = False,
     shard_bytes: Annotated[int, typer.Option(help="Bytes of input for each shard.")] = SHARD_BYTES,
     special_tokens: Annotated[bool, typer.Option(help="Apply the template. EOS is added either way.")] = True,
     split_special_tokens: Annotated[

@@ -1,7 +1,7 @@
 """Users' texts as Python strings, for the commands that do not make shards."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from gputok.cli.common import plain_warnings
@@ -15,23 +15,40 @@ from gputok.errors import FormatError
 _BATCH_TEXTS = 1024
 
 
-def documents(inputs: Iterable[Path], field: str) -> Iterator[list[str]]:
-    """The texts of anything that `gputok corpus --lines` reads, in batches.
+def documents(
+    inputs: Iterable[Path],
+    field: str,
+    lines: bool = True,
+    quotes: bool = True,
+    skip_bad: bool | None = None,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+) -> Iterator[list[str]]:
+    """The texts of anything that `gputok corpus` reads, in batches.
 
-    A file of no known kind has a text a line. Only Parquet, Arrow and zstd need pyarrow.
+    A file of no known kind is plain text. Only Parquet, Arrow and zstd need pyarrow. `skip_bad` is
+    None for a command that has no such flag, so that no error suggests it.
     """
-    options = Options(field, lines=True)
+    options = Options(field, lines=lines, skip_bad=bool(skip_bad), quotes=quotes)
     try:
         for given in inputs:
             with plain_warnings():
-                files = [_named_file(given, options)] if given.is_file() else find_files([given], options)
+                if given.is_file():
+                    files = [_named_file(given, options)]
+                else:
+                    files = find_files([given], options, include=include, exclude=exclude)
+            skipped = 0
             for job in (job for file in files for job in read_part(Part(file), options)):
-                block = job.parse().documents
-                for start in range(0, len(block), _BATCH_TEXTS):
-                    texts = block[start : start + _BATCH_TEXTS]
+                block = job.parse()
+                skipped += block.skipped
+                for start in range(0, len(block.documents), _BATCH_TEXTS):
+                    texts = block.documents[start : start + _BATCH_TEXTS]
                     yield texts if isinstance(texts, list) else texts.to_pylist()
+            if skipped:
+                with plain_warnings():
+                    warnings.warn(f"Skipped {skipped:,} bad records in {given}.", stacklevel=1)
     except FormatError as error:
-        raise FormatError(str(error).removesuffix(SKIP_HINT)) from None  # These commands have no such flag.
+        raise FormatError(str(error).removesuffix(SKIP_HINT if skip_bad is None else "")) from None
 
 
 def _named_file(path: Path, options: Options) -> InputFile:
@@ -41,5 +58,6 @@ def _named_file(path: Path, options: Options) -> InputFile:
     except MissingField as error:
         if file.kind not in (CSV, TSV) or options.field != Options().field:
             raise
-        warnings.warn(f"{error} Until then, each line is a text.", stacklevel=1)
+        unit = "each line" if options.lines else "the file"
+        warnings.warn(f"{error} Until then, {unit} is a text.", stacklevel=1)
         return checked(file._replace(kind=TEXT), options)

@@ -9,7 +9,8 @@ import torch
 from gputok.backends.request import NO_LIMIT, Frame, Request
 from gputok.errors import InvalidTypeError, InvalidValueError, UnsupportedError, check_choice, check_count
 from gputok.formats.settings import Settings
-from gputok.spec import FIRST_TEXT, SECOND_TEXT, BpeModel, Slot, Spec
+from gputok.limits import MAX_ALPHA
+from gputok.spec import FIRST_TEXT, SECOND_TEXT, BpeModel, Slot, Spec, UnigramModel
 from gputok.stages.added import MATCH_SPECIAL, SPLIT_SPECIAL
 
 ENCODING_OPTIONS: dict[str, Any] = {
@@ -23,6 +24,7 @@ ENCODING_OPTIONS: dict[str, Any] = {
     "is_split_into_words": False,
     "dtype": torch.int64,
     "dropout": None,
+    "alpha": None,
     "generator": None,
     "errors": "strict",
 }
@@ -112,13 +114,14 @@ def make_plan(context: Context, given: Mapping[str, Any], known: Mapping[str, An
         settings.split_special_tokens,
         not context.spec.matches_special_tokens,
     )
+    alpha = _alpha(context.spec, options["alpha"])
     request = Request(
         specials=SPLIT_SPECIAL if splits else MATCH_SPECIAL,
         limit=limit,
         keep_end=keep_end,
         offsets="offset_mapping" in extras,
         word_ids="word_ids" in extras,
-        sampling=_dropout(context.spec, options["dropout"]) or None,
+        sampling=_dropout(context.spec, options["dropout"]) or alpha,
         replace_errors=options["errors"] == "replace",
     )
     return Plan(
@@ -224,5 +227,17 @@ def _dropout(spec: Spec, dropout: Any) -> float:
     if not isinstance(dropout, int | float) or not 0 <= dropout <= 1:
         raise InvalidValueError(f"dropout must be between 0 and 1, not {dropout!r}.")
     if dropout and not isinstance(spec.model, BpeModel):
-        raise InvalidValueError("dropout skips merges, so it needs a BPE model.")
+        raise InvalidValueError("dropout skips merges, so it needs a BPE model. Unigram takes alpha.")
     return float(dropout)
+
+
+def _alpha(spec: Spec, alpha: Any) -> float | None:
+    if alpha is None:
+        return None
+    if isinstance(alpha, bool) or not isinstance(alpha, int | float) or not 0 <= alpha <= MAX_ALPHA:
+        raise InvalidValueError(f"alpha must be between 0 and {MAX_ALPHA:,}, not {alpha!r}.")
+    if not isinstance(spec.model, UnigramModel):
+        raise InvalidValueError(
+            "alpha samples segmentations, so it needs a Unigram model. BPE takes dropout."
+        )
+    return float(alpha)

@@ -15,6 +15,7 @@ from gputok.models import bpe, unigram
 from gputok.models.dropout import BpeDropout
 from gputok.models.model import BuiltModel
 from gputok.models.piece_table import PieceTable
+from gputok.models.sampling import UnigramSampler
 from gputok.models.spans import Spans
 from gputok.models.wordlevel import build_wordlevel
 from gputok.models.wordpiece import build_wordpiece
@@ -67,6 +68,8 @@ class Pipeline:
 
     def sampling_model(self, settings: torch.Tensor, buffer: Allocator, cells: int) -> Any:
         """The model that draws its tokens at random, for a scratch of so many cells."""
+        if isinstance(self.model.tables, unigram.Unigram):
+            return UnigramSampler(self.model.tables, settings)
         return BpeDropout(self.model.tables, settings, buffer(2 * cells, torch.int64))
 
     def with_tables(self, change: Callable[[Any], Any]) -> "Pipeline":

@@ -9,7 +9,7 @@ from itertools import groupby
 
 from gputok.backends.cpu.trace import normalize_all
 from gputok.spec import DecoderStep, Pattern, Replace
-from gputok.unicode.byte_chars import unspell
+from gputok.unicode.byte_chars import chars_to_bytes
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9a-fA-F+][0-9a-fA-F])>")
 CLEAN_UPS = [
@@ -35,7 +35,7 @@ def byte_of(token: str) -> int | None:
 
 def bytes_of(token: str, verbatim: Collection[str] = ()) -> bytes:
     """What a byte-level token stands for. One that is not spelt that way stands for itself."""
-    return (None if token in verbatim else unspell(token)) or token.encode(errors="surrogateescape")
+    return (None if token in verbatim else chars_to_bytes(token)) or token.encode(errors="surrogateescape")
 
 
 def tokens_of_run(data: bytes, errors: str) -> list[str]:

@@ -10,7 +10,7 @@ from gputok.errors import FormatError, UnsupportedError
 from gputok.formats.checks import BOM, check_ids, check_texts, reject_stand_ins
 from gputok.formats.splits import merges_by_splitting
 from gputok.spec import AddedToken, DecoderStep, Pattern, Spec
-from gputok.unicode.byte_chars import BYTE_CHARS, spell
+from gputok.unicode.byte_chars import BYTE_CHARS, bytes_to_chars
 
 
 def is_rank_file(data: bytes) -> bool:
@@ -44,7 +44,7 @@ def spec_of_ranks(
     plain_tokens: Collection[str],
     add_prefix_space: bool,
 ) -> Spec:
-    vocab = {spell(token): rank for token, rank in ranks.items()}
+    vocab = {bytes_to_chars(token): rank for token, rank in ranks.items()}
     check_texts([*vocab, *special_tokens])
     check_ids([*vocab.values(), *special_tokens.values()])
     tokens = {rank: token for token, rank in vocab.items()}

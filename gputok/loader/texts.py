@@ -35,8 +35,8 @@ class TextStream:
             )
         self._texts, self._tok = texts, tok
         self._options = {"dropout": 0.0, **options, "add_eos": True}
-        if self._options["dropout"]:
-            raise InvalidValueError("With dropout, ranks would disagree and a run could not be resumed.")
+        if self._options["dropout"] or self._options.get("alpha") is not None:
+            raise InvalidValueError("With dropout or alpha, ranks would disagree and a run could not resume.")
         self._most_chars = max(_WINDOW_CHARS, least_tokens * _CHARS_PER_TOKEN)
         self._most_texts = max(_WINDOW_TEXTS, least_tokens // 8)
         self.first_key = _Key()._asdict()

@@ -1,1 +1,1 @@
-"""From pieces to ids: a module for each model, and the two schedules that drive them."""
+"""From pieces to ids: a module for each model, and the tables that they share."""

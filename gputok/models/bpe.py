@@ -21,7 +21,7 @@ from gputok.structures.char_table import CharTable, build_char_table
 from gputok.structures.key_index import MISSING, KeyIndex, build_key_index
 from gputok.structures.tensors import table
 from gputok.structures.trie import Trie, build_trie
-from gputok.unicode.byte_chars import BYTE_CHARS, unspell
+from gputok.unicode.byte_chars import BYTE_CHARS, chars_to_bytes
 from gputok.unicode.charset import CODE_POINTS
 
 _CONTINUING, _FINAL = 1, 2
@@ -181,7 +181,7 @@ def build_bpe(model: BpeModel, on_bytes: bool) -> BuiltModel:
     alphabet: Any
     if on_bytes:
         alphabet, drops = (ByteAlphabet(table(_symbols(model, BYTE_CHARS))), not has_every_byte(model))
-        pieces = {data: index for t, index in model.vocab.items() if (data := unspell(t))}
+        pieces = {data: index for t, index in model.vocab.items() if (data := chars_to_bytes(t))}
     else:
         late = model.late_unk_id is not None
         alphabet = _piece_alphabet(model) if late else _char_alphabet(model)

@@ -8,11 +8,11 @@ BYTE_CHARS = "".join(chr(byte if byte in _printable else next(_spare)) for byte 
 _BYTES = {ord(char): byte for byte, char in enumerate(BYTE_CHARS)}
 
 
-def spell(data: bytes) -> str:
+def bytes_to_chars(data: bytes) -> str:
     return codecs.charmap_decode(data, "strict", BYTE_CHARS)[0]
 
 
-def unspell(token: str) -> bytes | None:
+def chars_to_bytes(token: str) -> bytes | None:
     """The bytes that a token spells, or None if it has other characters."""
     try:
         return codecs.charmap_encode(token, "strict", _BYTES)[0]

@@ -109,7 +109,10 @@ def test_a_large_text_goes_in_slices_that_share_a_lean_workspace(family):
 
 @pytest.mark.parametrize(("family", "text"), [("t5", "½"), ("llama", " "), ("words", "é"), ("gpt2", "a")])
 def test_a_slice_that_needs_more_room_runs_again(family, text):
-    tok, texts = on("simulated", trained.load(family), check_races=False), [text * (2000 // len(text.encode()))] * 35
+    tok, texts = (
+        on("simulated", trained.load(family), check_races=False),
+        [text * (2000 // len(text.encode()))] * 35,
+    )
     assert tok.encode_batch(texts).tolist() == trained.load(family).encode_batch(texts).tolist()
     assert names(tok).count("read back") > 1
     tok.encode_batch(texts)
