@@ -1,13 +1,12 @@
-"""A batch in host memory, read where it lies: Python's strings are never copied or encoded.
+"""A batch in host memory, read where it lies: Python's strings are not copied or encoded.
 
     entry:  | address | count of units | width | weight of all rows up to and including this |
 
 The width is 1, 2 or 4 for a string's code units, as CPython stores them, or UTF8 for bytes. A
-row's weight is its count plus one, for its ROW byte.
+row's weight is its count plus one, for its ROW byte. Strings are encoded after all on a Python
+whose layout `strings` does not know.
 """
 
-import ctypes
-import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,19 +14,9 @@ import numpy as np
 import torch
 
 from gputok.errors import InvalidTypeError
-from gputok.runtime.kernel import Kernel
-from gputok.runtime.language import I64, host_memory
-from gputok.structures.tensors import CPU
-
-ADDRESS, COUNT, WIDTH, WEIGHT, ENTRY = range(5)
-ASCII, UTF8 = 0, -1
-
-# CPython's layout: a tuple's items, and a string's type, length, flags and compact data.
-_ITEMS = tuple.__basicsize__
-_TYPE, _LENGTH, _FLAGS = object.__basicsize__ - 8, object.__basicsize__, object.__basicsize__ + 16
-_ASCII_DATA, _OTHER_DATA = sys.getsizeof("") - 1, sys.getsizeof("\xe9\xe9".upper()) - 3
-_KIND_SHIFT = 8 if "t" in getattr(sys, "abiflags", "") and sys.version_info >= (3, 14) else 2
-_COMPACT, _IS_ASCII = 8, 16
+from gputok.inputs import strings
+from gputok.inputs.strings import ADDRESS, ASCII, COUNT, ENTRY, UTF8, WEIGHT, WIDTH  # noqa: F401
+from gputok.structures.tensors import byte_table, ends_of
 
 
 class HostRows(NamedTuple):
@@ -62,35 +51,14 @@ def rows_of_bytes(data: torch.Tensor, offsets: np.ndarray) -> HostRows:
 
 def rows_of_strings(texts: Sequence[Any]) -> HostRows:
     items = tuple(texts)
-    table = torch.empty(ENTRY * len(items) + 1, dtype=torch.int64, device=CPU)
-    describe_strings(id(items), len(items), id(str), table)
-    weight = ctypes.c_int64.from_address(table.data_ptr() + 8 * ENTRY * len(items)).value
-    if weight >= 0:
-        return HostRows(table, len(items), weight, items)
+    if strings.layout_is_known():
+        table, weight = strings.describe(items)
+        if weight >= 0:
+            return HostRows(table, len(items), weight, items)
     for row, item in enumerate(items):
         if not isinstance(item, str):
             raise InvalidTypeError(f"Row {row} is {type(item).__name__}, not str: {item!r:.60}")
-    # A subclass, such as NumPy's, keeps its text elsewhere. Joining makes a plain string of it.
-    return rows_of_strings(["".join((item, "")) for item in items])
-
-
-@Kernel
-def describe_strings(item: int, strings: int, count: int, str_type: int, table: I64) -> None:
-    """Fills the table, and puts the total weight after it: or -1, unless all are plain strings."""
-    items, weight = host_memory(strings + _ITEMS, 8), 0
-    table[ENTRY * count] = -1
-    for row in range(count):
-        string = items[row]
-        if host_memory(string + _TYPE, 8)[0] != str_type:
-            return
-        flags, length = (
-            host_memory(string + _FLAGS, 4)[0] >> _KIND_SHIFT,
-            host_memory(string + _LENGTH, 8)[0],
-        )
-        if not flags & _COMPACT:
-            return
-        weight += length + 1
-        table[ENTRY * row + ADDRESS] = string + (_ASCII_DATA if flags & _IS_ASCII else _OTHER_DATA)
-        table[ENTRY * row + WIDTH] = ASCII if flags & _IS_ASCII else flags & 7
-        table[ENTRY * row + COUNT], table[ENTRY * row + WEIGHT] = length, weight
-    table[ENTRY * count] = weight
+    # A subclass, such as NumPy's, keeps its text elsewhere, so it too goes by the public API. A lone
+    # surrogate is let through here, to be found with its row like any other bytes that are not UTF-8.
+    encoded = [str.encode(item, errors="surrogatepass") for item in items]
+    return rows_of_bytes(byte_table(b"".join(encoded)), ends_of(list(map(len, encoded))))
