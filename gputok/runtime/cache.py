@@ -1,22 +1,22 @@
-"""The disk cache of compiled kernels.
+"""The folder that keeps compiled kernels and built tables from one process to the next.
 
-A file is the SHA-256 of its key and content, then the content. A file that fails that check is
-compiled again, as is one that another user could have written. A read-only folder is no error: the
-cache can cost time, but never change a result.
+    file:  | SHA-256 of the key and the content | content |
+
+A file that fails that check is built again, as is one that another user could have written. A
+read-only folder is no error: the cache can cost time, but never change a result. Each kind of file
+has a limit on its total size, beyond which those that were used longest ago are deleted.
 """
 
 import contextlib
-import functools
 import hashlib
 import os
-import sys
-from collections.abc import Callable
-from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 from gputok.files import atomic_writer
-from gputok.runtime import host
-from gputok.version import VERSION
+
+_CHECKSUM = 32
+_KEY_DIGITS = 32
 
 
 def folder() -> Path:
@@ -24,40 +24,60 @@ def folder() -> Path:
     return Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gputok")).expanduser()
 
 
-def fetch(name: str, identity: str, build: Callable[[], bytes]) -> bytes:
-    """The cached code of this identity, built and stored if need be."""
-    key = hashlib.sha256((_toolchain() + identity).encode()).digest()
-    path = folder() / f"{name}-{key.hex()[:32]}"
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        checksum, code = file.read(32), file.read()
-        if _trusted(os.fstat(file.fileno())) and checksum == hashlib.sha256(key + code).digest():
-            return code
-    _announce()
-    code = build()
-    with contextlib.suppress(OSError):
-        _store(path, hashlib.sha256(key + code).digest() + code)
-    return code
+class Entry(NamedTuple):
+    """The place of one file, which may not exist."""
+
+    name: str  # For people who look into the folder.
+    kind: str  # The file's extension.
+    key: str  # All that the content depends on.
+
+    @property
+    def path(self) -> Path:
+        digits = hashlib.sha256(self.key.encode()).hexdigest()[:_KEY_DIGITS]
+        return folder() / f"{self.name}-{digits}.{self.kind}"
+
+    def read(self) -> memoryview | None:
+        try:
+            with self.path.open("rb", buffering=0) as file:
+                stored = memoryview(file.read() if _trusted(os.fstat(file.fileno())) else b"")
+        except OSError:
+            return None
+        if stored[:_CHECKSUM] != self._checksum(stored[_CHECKSUM:]):
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(self.path)  # Marks it as used.
+        return stored[_CHECKSUM:]
+
+    def write(self, content: bytes, most_bytes: int) -> None:
+        """`most_bytes` is the limit for all files of this kind."""
+        if _CHECKSUM + len(content) > most_bytes:
+            return
+        with contextlib.suppress(OSError):
+            folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            _shrink(self.kind, most_bytes - _CHECKSUM - len(content))
+            with atomic_writer(self.path, mode=0o644, durable=False) as file:
+                file.write(self._checksum(content))
+                file.write(content)
+
+    def _checksum(self, content: bytes | memoryview) -> bytes:
+        hasher = hashlib.sha256(self.key.encode())
+        hasher.update(content)
+        return hasher.digest()
 
 
 def _trusted(status: os.stat_result) -> bool:
-    """Cached code is executed, so only this user or root may have been able to write it."""
+    """Kernels are executed and follow tables unchecked, so only this user or root may write either."""
     return os.name != "posix" or (status.st_uid in (0, os.getuid()) and not status.st_mode & 0o022)
 
 
-def _store(path: Path, content: bytes) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with atomic_writer(path, mode=0o644, durable=False) as file:
-        file.write(content)
-
-
-@functools.cache
-def _toolchain() -> str:
-    """All that a build depends on, other than the kernel's own code."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    versions = VERSION, metadata.version("numba"), metadata.version("llvmlite"), sys.version_info[:2]
-    return repr((hashlib.sha256(sources).hexdigest(), versions, sys.platform, host.processor()))
-
-
-@functools.cache
-def _announce() -> None:
-    print(f"gputok: compiling kernels for first use; they are kept in {folder()}", file=sys.stderr)
+def _shrink(kind: str, most_bytes: int) -> None:
+    """Drafts count too, since a process that is killed leaves its own. Other files are left alone."""
+    name, found = f"*-{'[0-9a-f]' * _KEY_DIGITS}.{kind}", []
+    for path in (*folder().glob(name), *folder().glob(f".{name}.*.draft")):
+        with contextlib.suppress(OSError):  # Another process has just deleted it.
+            status = path.stat()
+            found.append((status.st_mtime_ns, status.st_size, path))
+    for _, size, path in sorted(found, reverse=True):
+        most_bytes -= size
+        if most_bytes < 0:
+            path.unlink(missing_ok=True)

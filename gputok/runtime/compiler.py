@@ -7,12 +7,12 @@ from typing import Any
 
 import llvmlite.binding as llvm
 from numba import types
-from numba.extending import intrinsic
 
 from gputok.errors import DeviceError
 from gputok.runtime import calls, host, lanes, warp_lowering  # noqa: F401  Importing those registers them.
 from gputok.runtime import signature as layout
 from gputok.runtime.lowering import WORD, Access, Pointer
+from gputok.runtime.numba_internals import OUTLINED_TAG
 from gputok.runtime.signature import HEADER, METER, Signature
 
 # The driver compiles PTX for the oldest supported GPU to code for any later one.
@@ -69,14 +69,16 @@ define ptx_kernel void @{name}({parameters}) convergent "no-builtins" {{
 """
 
 
-def object_code(function: Callable[..., None], signature: Signature, checked: bool) -> bytes:
-    """An object file for this CPU, whose only symbol is the kernel's name."""
+def object_code(
+    function: Callable[..., None], signature: Signature, checked: bool, cpu: host.Processor
+) -> bytes:
+    """An object file for a CPU of this architecture, whose only symbol is the kernel's name."""
     header = "\n".join(
         f"%at{k} = getelementptr i64, ptr %block, i64 {k}\n%word{k} = load i64, ptr %at{k}"
         for k in range(METER)
     )
     entry = HOST_ENTRY.format(name=function.__name__, header=header, **vars(layout))
-    machine = host.target_machine()
+    machine = host.target_machine(cpu)
     body = _body(function, signature, "checked" if checked else "plain")
     return bytes(machine.emit_object(_link(entry, body, function.__name__, machine)))
 
@@ -102,26 +104,13 @@ def ptx(function: Callable[..., None], signature: Signature) -> bytes:
     return str(machine.emit_assembly(module)).encode()
 
 
-def _with_inlining(body: str, machine: Any) -> str:
-    """On a GPU every function is inlined. On the CPU, ours are only if they ask for it.
-
-    The attributes go into the text, since `add_function_attribute` puts them on the return value in
-    llvmlite 0.47, which vLLM pins, and LLVM then aborts the process.
-    """
-    functions = llvm.parse_assembly(body).functions
-    inlined = {f.name for f in functions if any(b"alwaysinline" in a for a in f.attributes)}
-
-    def marked(header: re.Match[str]) -> str:
-        if machine.triple == PTX_TRIPLE:
-            return f"{header[0]} alwaysinline convergent"  # It may hold a barrier.
-        return f"{header[0]} noinline" if "gputok" in header[1] and header[1] not in inlined else header[0]
-
-    return re.sub(r'(?m)^define [^@]*@"?([^"(]+)"?\(.*\)(?: \w*unnamed_addr)?', marked, body)
-
-
 def _link(entry: str, body: str, name: str, machine: Any) -> Any:
     """The entry and the body as one optimised module, in which all else is internal."""
-    module, callee = llvm.parse_assembly(entry), llvm.parse_assembly(_with_inlining(body, machine))
+    if machine.triple == PTX_TRIPLE:
+        body = _with_attributes(body, "alwaysinline convergent")  # Any function may hold a barrier.
+    else:
+        body = _with_attributes(body, "noinline", only=OUTLINED_TAG)
+    module, callee = llvm.parse_assembly(entry), llvm.parse_assembly(body)
     for part in (module, callee):
         part.triple, part.data_layout = machine.triple, str(machine.target_data)
     module.link_in(callee)
@@ -130,6 +119,10 @@ def _link(entry: str, body: str, name: str, machine: Any) -> Any:
             value.linkage = "internal"
     options = llvm.create_pipeline_tuning_options(speed_level=3)
     options.loop_vectorization, options.loop_unrolling = machine.triple != PTX_TRIPLE, True
+    if machine.triple != PTX_TRIPLE:  # Simplifying each function first makes kernels about 2% faster.
+        for function in module.functions:
+            passes = llvm.create_pass_builder(machine, options)
+            passes.getFunctionPassManager().run(function, passes)
     passes = llvm.create_pass_builder(machine, options)
     if machine.triple == PTX_TRIPLE:  # A GPU's registers have 32 bits. Told so, LLVM narrows what it can.
         module.data_layout = module.data_layout.replace("n16:32:64", "n16:32")
@@ -142,24 +135,29 @@ def _link(entry: str, body: str, name: str, machine: Any) -> Any:
     return module
 
 
+def _with_attributes(code: str, attributes: str, only: str = "") -> str:
+    """Gives them to each function that the IR defines, or to those with `only` in their names.
+
+    It edits the text, because the llvmlite of Numba 0.65 would put them on the function's result.
+    """
+    return re.sub(rf"(?m)^(define [^(\n]*{only}.*) \{{$", rf"\1 {attributes} {{", code)
+
+
 @functools.cache
 def _body(function: Callable[..., None], signature: Signature, access: Access) -> str:
     """IR that defines `body(result, exception, block, item)`, in Numba's calling convention."""
     calls.register_device_functions()
     kind = _numba_type(signature, access)
-
-    @intrinsic
-    def unpack(typing: Any, block: Any) -> Any:
-        def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-            return _Unpacker(context, builder, values[0]).read(kind)
-
-        return kind(block), generate
+    unpack = calls.intrinsic(
+        lambda block: kind,
+        lambda context, builder, _, values: _Unpacker(context, builder, values[0]).read(kind),
+    )
 
     def body(block: Any, item: int) -> None:
         function(item, *unpack(block))
 
     entry = calls.lowered(body, (types.CPointer(types.int64), types.int64))
-    return re.sub(f'@"?{re.escape(entry.fndesc.mangled_name)}"?\\(', "@body(", calls.linked(entry))
+    return re.sub(f'@"?{re.escape(entry.symbol)}"?\\(', "@body(", calls.linked(entry))
 
 
 def _numba_type(signature: Signature, access: Access) -> Any:

@@ -1,14 +1,23 @@
 """A kernel: a function of an item's number and its arguments, compiled on first use."""
 
+import functools
+import hashlib
 import os
+import sys
 import threading
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from importlib import metadata
+from pathlib import Path
 from typing import Any
 
+from gputok.garbage import collection_paused
 from gputok.runtime import cache, host
 from gputok.runtime.language import device
 from gputok.runtime.signature import Signature, digest, flatten
+from gputok.version import VERSION
+
+_MOST_CACHED_BYTES = 128 << 20  # A kernel has 2 to 200 kB.
 
 # LLVM is not re-entrant, and a child must not inherit the lock from a thread that it lacks.
 _compiling = threading.RLock()
@@ -19,6 +28,8 @@ if hasattr(os, "register_at_fork"):
         after_in_child=_compiling._at_fork_reinit,  # type: ignore[attr-defined]
     )
 
+KERNELS: list["Kernel"] = []  # All that have been defined.
+
 
 class Kernel:
     """Decorates `function(item, *arguments)`. There is one build for each signature."""
@@ -26,7 +37,9 @@ class Kernel:
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = device(function)
         self.name = function.__name__
-        self._builds: dict[tuple[Signature, Any], Any] = {}
+        self._builds: dict[tuple[Signature, bool], host.HostFunction] = {}
+        self._ptx_signatures: set[Signature] = set()
+        KERNELS.append(self)
 
     def __call__(self, *arguments: Any) -> None:
         """Runs item 0 on this thread."""
@@ -34,24 +47,57 @@ class Kernel:
         self.on_host(flatten(arguments, words)).call(array("q", words).tobytes())
 
     def on_host(self, signature: Signature, checked: bool = False) -> host.HostFunction:
-        return self._builds.get((signature, checked)) or self._build(
-            (signature, checked), lambda: host.load(self._code("object_code", signature, checked), self.name)
-        )
+        return self._builds.get((signature, checked)) or self._load(signature, checked)
 
     def ptx(self, signature: Signature) -> bytes:
+        self._ptx_signatures.add(signature)
+        return self._code("ptx", signature)
+
+    def store_builds(self, processors: Sequence[host.Processor]) -> list[cache.Entry]:
+        """Makes sure of each build that this process has used: its PTX, or its code for these CPUs."""
+        builds: list[tuple[Any, ...]] = [("ptx", signature) for signature in self._ptx_signatures]
+        builds += [("object_code", *build, processor) for build in self._builds for processor in processors]
+        for build in builds:
+            self._code(*build)
+        return [self._entry(*build) for build in builds]
+
+    def _load(self, signature: Signature, checked: bool) -> host.HostFunction:
+        """Code that was tuned for this CPU; or else portable code, if `gputok compile` left some."""
         with _compiling:
-            return self._code("ptx", signature)
+            if (signature, checked) not in self._builds:
+                build = "object_code", signature, checked
+                stored = (self._entry(*build, processor).read() for processor in host.runnable_processors())
+                code = next(filter(None, stored), None) or self._code(*build, host.processor())
+                self._builds[signature, checked] = host.load(bytes(code), self.name)
+            return self._builds[signature, checked]
 
-    def _build(self, key: tuple[Signature, Any], build: Callable[[], Any]) -> Any:
+    def _entry(self, target: str, signature: Signature, *options: Any) -> cache.Entry:
+        key = f"{_toolchain()}{target}{options}{digest(self.function, signature)}"
+        return cache.Entry(self.name, "kernel", key)
+
+    def _code(self, target: str, signature: Signature, *options: Any) -> bytes:
+        """`target` names a function of `compiler`, which takes the options."""
+        entry = self._entry(target, signature, *options)
         with _compiling:
-            if key not in self._builds:
-                self._builds[key] = build()
-            return self._builds[key]
+            if stored := entry.read():
+                return bytes(stored)
+            _announce()
+            with collection_paused():
+                from gputok.runtime import compiler  # Numba takes a while to import.
 
-    def _code(self, target: str, signature: Signature, *options: bool) -> bytes:
-        def build() -> bytes:
-            from gputok.runtime import compiler  # Numba takes a while to import.
+                code: bytes = getattr(compiler, target)(self.function, signature, *options)
+        entry.write(code, _MOST_CACHED_BYTES)
+        return code
 
-            return getattr(compiler, target)(self.function, signature, *options)
 
-        return cache.fetch(self.name, f"{target}{options}{digest(self.function, signature)}", build)
+@functools.cache
+def _toolchain() -> str:
+    """All that a build depends on, other than the kernel's own code and its target."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    versions = VERSION, metadata.version("numba"), metadata.version("llvmlite"), sys.version_info[:2]
+    return repr((hashlib.sha256(sources).hexdigest(), versions, host.triple()))
+
+
+@functools.cache
+def _announce() -> None:
+    print(f"gputok: compiling kernels for first use; they are kept in {cache.folder()}", file=sys.stderr)

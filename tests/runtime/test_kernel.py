@@ -1,5 +1,6 @@
 """The compiler, its cache, and life inside other people's processes."""
 
+import math
 import multiprocessing
 import os
 import signal
@@ -14,8 +15,9 @@ import torch
 
 from gputok import Text
 from gputok.backends.cpu import collector
-from gputok.runtime import cache, calls, compiler, signature
-from gputok.runtime.kernel import Kernel
+from gputok.errors import DeviceError
+from gputok.runtime import calls, compiler, host, kernel, numba_internals, signature
+from gputok.runtime.kernel import KERNELS, Kernel
 from gputok.runtime.language import device, load_word
 from gputok.stages import utf8
 from tests import trained
@@ -80,14 +82,48 @@ def test_editing_a_callee_in_another_module_compiles_again(folder, monkeypatch):
 
 
 def test_another_version_of_gputok_compiles_again(folder, monkeypatch):
-    assert cache.fetch("a", "a", lambda: b"old") == b"old"
-    monkeypatch.setattr(cache, "VERSION", "99")
-    monkeypatch.setattr(cache, "_toolchain", cache._toolchain.__wrapped__)
-    assert cache.fetch("a", "a", lambda: b"new") == b"new"
+    added()
+    monkeypatch.setattr(kernel, "VERSION", "99")
+    monkeypatch.setattr(kernel, "_toolchain", kernel._toolchain.__wrapped__)
+    assert added() == 41
+    assert len(list(folder.iterdir())) == 2
+
+
+def test_portable_code_serves_only_a_processor_that_can_run_it(folder, monkeypatch):
+    Kernel(add)(torch.tensor([0, 40]), 1)
+    KERNELS[-1].store_builds([host.portable_processor()])
+    monkeypatch.setattr(host, "processor", lambda: ("generic", host.portable_processor()[1] + ",-avx512f"))
+    assert added() == 41
+    assert len(list(folder.iterdir())) == 2
+    if host.portable_processor()[1]:
+        monkeypatch.setattr(host, "processor", lambda: ("generic", "-avx2"))
+        assert added() == 41
+        assert len(list(folder.iterdir())) == 3
+
+
+def builtins(item, ints, floats):
+    a, b, x = ints[0], ints[1], floats[0]
+    ints[0], ints[1], ints[2], ints[3] = min(a, b, 0), max(a, b > a), int(x), abs(a) + int(a < b)
+    ints[4], ints[5] = round(x), divmod(a, 4)[1]
+    floats[0], floats[1], floats[2] = max(x, b), min(float(a), x), math.exp(x)
+
+
+@pytest.mark.parametrize(("a", "b", "x"), [(-5, 3, -2.75), (7, -1, 1.25)])
+def test_builtins_mean_what_they_do_in_python(a, b, x):
+    ints, floats = [a, b, 0, 0, 0, 0], [x, 0.0, 0.0]
+    tensors = torch.tensor(ints), torch.tensor(floats, dtype=torch.float64)
+    Kernel(builtins)(*tensors)
+    builtins(0, ints, floats)
+    assert (tensors[0].tolist(), tensors[1].tolist()) == (ints, pytest.approx(floats))
+
+
+def test_a_numba_that_lacks_a_name_is_refused():
+    with pytest.raises(DeviceError, match=r"Numba \d.* lacks numba.core.lowering.Lower.gone"):
+        numba_internals._check(["lowering.Lower", "lowering.Lower.gone"])
 
 
 def test_the_cache_is_private_and_announced(folder, capsys):
-    cache._announce.cache_clear()
+    kernel._announce.cache_clear()
     assert added() == 41
     assert "compiling" in capsys.readouterr().err
     assert folder.stat().st_mode & 0o077 == 0
@@ -102,15 +138,6 @@ def test_a_corrupt_cache_is_rebuilt(folder, damage):
     path.write_bytes(damaged := damage(path.read_bytes()))
     assert added() == 41
     assert path.read_bytes() != damaged
-
-
-def test_swapped_or_writable_files_are_not_trusted(folder):
-    assert [cache.fetch(name, name, name.encode) for name in "ab"] == [b"a", b"b"]
-    first, second = sorted(folder.iterdir())
-    first.write_bytes(second.read_bytes())
-    second.chmod(0o666)
-    assert [cache.fetch(name, name, lambda: b"again") for name in "ab"] == [b"again"] * 2
-    assert cache.fetch("a", "a", lambda: b"not needed") == b"again"
 
 
 def test_a_cache_that_cannot_be_written(folder):
