@@ -1,0 +1,81 @@
+"""Keeps a tokenizer's spec and tables on disk, so that the next process neither parses nor builds them.
+
+A file's key is the hash of the tokenizer's source, and that of all the package's own files: any of
+them may have had a hand in a table.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gputok.errors import InvalidValueError
+from gputok.runtime import cache
+from gputok.spec import Spec
+from gputok.structures import packing
+from gputok.version import VERSION
+
+Value = TypeVar("Value")
+
+SMALLEST_SOURCE = 1 << 17  # Bytes. A smaller tokenizer is built in a moment.
+_USUAL_MEGABYTES = 1000
+
+# Kept beside the specs and not in them, so that an edited copy of a spec never has the original's key.
+_keys: weakref.WeakKeyDictionary[Spec, str] = weakref.WeakKeyDictionary()
+
+
+def spec_of(size: int, identify: Callable[[], str], parse: Callable[[], Spec]) -> Spec:
+    """The spec of a source of `size` bytes. `identify` gives all that `parse` depends on."""
+    if size < SMALLEST_SOURCE or not _most_bytes():
+        return parse()
+
+    def measured() -> Spec:
+        spec = parse()
+        _ = spec.vocab_size  # It is then stored too, and is known without the vocabulary.
+        return spec
+
+    key = _builders() + identify()
+    spec, is_data = _fetch(cache.Entry("spec", "tables", key), measured, ())
+    if is_data:  # A spec that holds a user's function may do something else tomorrow.
+        _keys[spec] = key
+    return spec
+
+
+def tables_of(spec: Spec, name: str, build: Callable[[], Value], known: Sequence[Any] = ()) -> Value:
+    """What `build` makes of a spec, from which alone it must follow. `known` is as for `packing.pack`."""
+    key = _keys.get(spec)
+    return _fetch(cache.Entry(name, "tables", key + name), build, known)[0] if key else build()
+
+
+def _fetch(entry: cache.Entry, build: Callable[[], Value], known: Sequence[Any]) -> tuple[Value, bool]:
+    """The value, and whether it is one that can be stored."""
+    if stored := entry.read():
+        with contextlib.suppress(packing.UnpackableError):
+            return packing.unpack(stored, known), True
+    value = build()
+    try:
+        entry.write(packing.pack(value, known), _most_bytes())
+    except packing.UnpackableError:
+        return value, False
+    return value, True
+
+
+def _most_bytes() -> int:
+    given = os.environ.get("GPUTOK_CACHE_MB") or str(_USUAL_MEGABYTES)
+    if not given.isdecimal():
+        raise InvalidValueError(f"GPUTOK_CACHE_MB must be a whole number of megabytes, not {given!r}.")
+    return int(given) * 10**6
+
+
+@functools.cache
+def _builders() -> str:
+    """Python's version counts, since its own Unicode tables differ from one to the next."""
+    hasher, package = hashlib.sha256(), Path(__file__).parents[1]
+    for path in sorted([*package.rglob("*.py"), *package.glob("unicode/*.xz")]):
+        hasher.update(path.read_bytes())
+    return repr((VERSION, packing.VERSION, sys.version_info[:2], sys.byteorder, hasher.hexdigest()))
