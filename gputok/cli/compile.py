@@ -18,7 +18,6 @@ from gputok.backends.cuda.absent import AbsentGpu
 from gputok.backends.cuda.backend import CudaBackend
 from gputok.cli.common import TokenizerOption, load
 from gputok.collate.encoder import Encoder
-from gputok.collate.options import ENCODING_OPTIONS
 from gputok.collate.padding import pad_sequences
 from gputok.errors import InvalidValueError, StorageError, UnsupportedError
 from gputok.inputs.text import Text
@@ -32,7 +31,8 @@ _CHUNK_WEIGHT = 256  # So small that a short text is divided as a long one is.
 _ENCODINGS: list[dict[str, Any]] = [
     {"dropout": 0.0},
     {"dropout": 0.0, "max_length": 16},
-    *({name: 0.5} for name in ENCODING_OPTIONS if name in ("dropout", "alpha")),
+    {"dropout": 0.5},
+    {"alpha": 0.5},
 ]
 _LAYOUTS: list[dict[str, Any]] = [
     {},
