@@ -57,7 +57,7 @@ class Attributes:
 
     def _adopt(self, settings: Settings) -> None:
         def first_id(*tokens: str | None) -> int | None:
-            return next((self._vocabulary.ids[token] for token in tokens if token is not None), None)
+            return next((self._vocabulary.id_of(token) for token in tokens if token is not None), None)
 
         bos_id = first_id(settings.bos_token, settings.cls_token)
         eos_id = first_id(settings.eos_token, settings.sep_token)
@@ -70,8 +70,7 @@ class Attributes:
             return context.pad_id
         if not name.endswith("_id"):
             return getattr(context.settings, name)
-        token = getattr(context.settings, name.removesuffix("_id"))
-        return None if token is None else self._vocabulary.ids[token]
+        return self._vocabulary.id_of(getattr(context.settings, name.removesuffix("_id")))
 
     def _assign(self, name: str, value: Any) -> None:
         if name.endswith("_side"):
@@ -89,7 +88,7 @@ class Attributes:
                 )
         elif not isinstance(value, str | Mapping if name == "chat_template" else str):
             raise InvalidTypeError(f"{name} must be a string, not {type(value).__name__}.")
-        elif name in ROLES and value not in self._vocabulary.ids:
+        elif name in ROLES and self._vocabulary.id_of(value) is None:
             raise InvalidValueError(
                 f"{value!r} is not in the vocabulary. Add it first: "
                 f"tok = tok.with_tokens([{value!r}], special=True)."

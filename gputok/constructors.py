@@ -162,9 +162,9 @@ class Loadable(Attributes):
         with naming(source.name):
             self._encoder = (FunctionEncoder if has_function(spec) else encoder_for)(spec, device, like)
             self._decoder = Decoder(spec, self._vocabulary)
-        known, fallbacks = self._vocabulary.ids, dict(spec.roles if fills_roles else ())
+        id_of, fallbacks = self._vocabulary.id_of, dict(spec.roles if fills_roles else ())
         roles: dict[str, Any] = {
-            r: t if (t := getattr(settings, r)) in known else fallbacks.get(r) for r in ROLES
+            r: t if id_of(t := getattr(settings, r)) is not None else fallbacks.get(r) for r in ROLES
         }
         if settings.uses_type_ids is None:
             settings = settings._replace(uses_type_ids=_has_segments(spec))

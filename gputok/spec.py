@@ -3,6 +3,7 @@
 Nothing after this point knows a file format or a model family's name.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -228,7 +229,7 @@ class Spec:
     # What the file's own padding and truncation imply for a folder, such as ("padding_side", "left").
     config_defaults: tuple[tuple[str, str], ...] = ()
 
-    @property
+    @functools.cached_property
     def vocab_size(self) -> int:
         added = (token.id for token in self.added_tokens)
         return max(max(self.tokens, default=-1), max(added, default=-1)) + 1

@@ -16,6 +16,7 @@ from gputok.spec import WORD_MARK, AddedToken, Spec
 class Vocabulary:
     def __init__(self, spec: Spec) -> None:
         self.spec, self.size = spec, spec.vocab_size
+        self._added: dict[str | None, int] = {token.content: token.id for token in spec.added_tokens}
         self.special_tokens = [token.content for token in spec.added_tokens if token.special]
 
     @functools.cached_property
@@ -36,6 +37,12 @@ class Vocabulary:
         shared = {} if has_pieces else model.vocab
         listed = {token: index for index, token in self.spec.tokens.items()}
         return {**shared, **listed, **{token.content: token.id for token in self.spec.added_tokens}}
+
+    def id_of(self, token: str | None) -> int | None:
+        """Finds an added token without making `ids`, which takes longer than the rest of a cached load."""
+        if token is None or token in self._added:
+            return self._added.get(token)
+        return self.ids.get(token)
 
     @functools.cached_property
     def special_ids(self) -> list[int]:

@@ -42,7 +42,9 @@ def module_at(dotted):
 def imports_of(tree):
     for node in ast.iter_child_nodes(tree):
         if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "gputok":
-            yield from (module_at(f"{node.module}.{name.name}") or module_at(node.module) for name in node.names)
+            yield from (
+                module_at(f"{node.module}.{name.name}") or module_at(node.module) for name in node.names
+            )
         elif isinstance(node, ast.Import):
             yield from (module_at(name.name) for name in node.names if name.name.split(".")[0] == "gputok")
         else:
@@ -69,4 +71,6 @@ def test_only_one_module_chooses_a_back_end():
     assert {a for a, b in PAIRS if b.startswith("backends/cuda/") and not a.startswith("backends/cuda/")} == {
         "backends/devices"
     }
-    assert [(a, b) for a, b in PAIRS if a.startswith("backends/cuda/") and b.startswith("backends/cpu/")] == []
+    assert [
+        (a, b) for a, b in PAIRS if a.startswith("backends/cuda/") and b.startswith("backends/cpu/")
+    ] == []

@@ -1,10 +1,8 @@
 """What programs and stored data rely on. A line may be added to these files, but never changed."""
 
-import ast
 import inspect
 import json
 import pickle
-import re
 from pathlib import Path
 
 import typer
@@ -16,28 +14,6 @@ from gputok.collate.options import CALL_OPTIONS
 
 FIXTURES = Path(__file__).with_name("fixtures")
 TEXTS = [f"the word {number} of the people" for number in range(40)]
-LAYERS = [
-    "errors limits spec version files",
-    "unicode",
-    "patterns",
-    "formats",
-    "runtime",
-    "structures",
-    "stages",
-    "models",
-    "compile",
-    "inputs",
-    "backends engine",
-    "ragged vocabulary normalized batch",
-    "decoders",
-    "collate",
-    "chat attributes",
-    "constructors",
-    "tokenizer",
-    "loader corpus integrations training",
-    "cli",
-    "__init__ __main__",
-]
 
 
 def parameters(function):
@@ -62,17 +38,6 @@ def public_interface():
 
 def test_the_public_interface_is_pinned():
     assert sorted(set(public_interface())) == (FIXTURES / "interface.txt").read_text("utf-8").splitlines()
-
-
-def test_imports_point_one_way():
-    depth = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
-    root = Path(gputok.__file__).parent
-    for path in root.rglob("*.py"):
-        own = path.relative_to(root).parts[0].removesuffix(".py")
-        for node in ast.parse(path.read_text("utf-8")).body:
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("gputok"):
-                other = re.sub(r"^gputok\.?|\..*", "", node.module) or node.names[0].name
-                assert depth[other] <= depth[own], f"{path} imports {other}"
 
 
 def test_format_1_opens():

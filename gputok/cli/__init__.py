@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from gputok.cli import codec, compare, corpus, inspect, train, verify
+from gputok.cli import codec, compare, compile, corpus, inspect, train, verify
 from gputok.errors import GputokError
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ for command in (
     corpus.corpus,
     train.train,
     compare.compare,
+    compile.compile,
 ):
     app.command()(command)
 

@@ -1,7 +1,6 @@
 """Reads files and JSON strictly, and says what is wrong with those that cannot be read."""
 
 import contextlib
-import gc
 import json
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -23,22 +22,6 @@ def naming(name: object) -> Iterator[None]:
         yield
     except (FormatError, UnsupportedError) as error:
         raise type(error)(f"{name}: {error}") from None
-
-
-@contextlib.contextmanager
-def collection_paused() -> Iterator[None]:
-    """Holds off Python's garbage collector while a file is read.
-
-    A large vocabulary is a million new objects and no garbage. Searching them over and over would
-    take longer than the parsing does.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def as_path(path: StrPath) -> Path:

@@ -1,12 +1,12 @@
 """Reads a tokenizer's files from a folder, or from the Hugging Face Hub."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from gputok.errors import NotFoundError
 from gputok.formats.checks import read_file
+from gputok.runtime import threads
 
 
 class Folder:
@@ -46,9 +46,9 @@ class HubRepository(Folder):
                 ) from error
             return None
 
-        with ThreadPoolExecutor(len(names)) as pool:
-            paths = list(pool.map(download, names))
-        return {name: read_file(path) for name, path in zip(names, paths) if path}
+        paths = dict.fromkeys(names)
+        threads.for_each(len(names), lambda k: paths.update({names[k]: download(names[k])}))
+        return {name: read_file(path) for name, path in paths.items() if path}
 
     def matching(self, pattern: str, *likely: str) -> list[str]:
         return [pattern.replace("*", stem) for stem in likely]

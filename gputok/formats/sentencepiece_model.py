@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from gputok import spec
-from gputok.errors import FormatError, UnsupportedError
+from gputok.errors import FormatError, MissingExtraError, UnsupportedError
 from gputok.formats.checks import check_ids, check_texts
 from gputok.formats.splits import merges_by_splitting
 from gputok.spec import WORD_MARK, AddedToken, Pattern, Spec, Step
@@ -18,7 +18,13 @@ UNIGRAM, BPE, WORD, CHAR = range(1, 5)
 
 def parse_proto(data: bytes) -> Any:
     from google.protobuf.message import DecodeError
-    from sentencepiece import sentencepiece_model_pb2
+
+    try:
+        from sentencepiece import sentencepiece_model_pb2
+    except Exception as error:  # Which error depends on how old protobuf is.
+        raise MissingExtraError(
+            f"This sentencepiece needs a newer protobuf to read a model. Upgrade protobuf. ({error})"
+        ) from error
 
     proto = sentencepiece_model_pb2.ModelProto()
     try:

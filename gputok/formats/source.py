@@ -9,13 +9,15 @@ from types import CodeType
 from typing import Any, Literal
 
 from gputok.errors import FormatError
-from gputok.formats.checks import BOM, check_ids, collection_paused, naming, reject_stand_ins
+from gputok.formats.checks import BOM, check_ids, naming, reject_stand_ins
 from gputok.formats.hf_json import read_tokenizer_json
 from gputok.formats.hf_steps import read_parts
 from gputok.formats.sentencepiece_model import read_sentencepiece
 from gputok.formats.tekken import is_tekken, read_tekken
 from gputok.formats.tiktoken_ranks import is_rank_file, read_ranks, spec_of_ranks
+from gputok.garbage import collection_paused
 from gputok.spec import FIRST_TEXT, PREFIX_SPACE, SECOND_TEXT, ByteChars, HostFunction, Slot, Spec, Templates
+from gputok.structures.table_cache import spec_of
 
 STORAGE_VERSION = 2  # The newest format of saved folders and of pickles.
 _STORED_APART = "data", "name", "normalizer_function", "config"
@@ -46,6 +48,11 @@ class Source:
         vars(self).update(vars(Source(**state)))
 
     def read(self) -> Spec:
+        """From the cache, if an earlier process has read the same source."""
+        # The digest sorts the settings, but the order of the special tokens matters too.
+        return spec_of(len(self.data), lambda: self.digest() + json.dumps(self.settings()), self._parse)
+
+    def _parse(self) -> Spec:
         with naming(self.name), collection_paused():
             spec = self._with_parts(self._read_data())
             check_ids([*self.before, *self.after])

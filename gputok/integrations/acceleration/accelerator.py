@@ -8,7 +8,6 @@ from typing import Any
 from gputok.errors import GputokError
 from gputok.integrations.acceleration import decoding, results, short_calls
 from gputok.integrations.acceleration.call import Rows, read_options, read_rows, start_call
-from gputok.integrations.acceleration.forks import one_thread_if_forked
 from gputok.integrations.acceleration.report import AccelerationReport, Declined, log_fallback, logger
 from gputok.integrations.acceleration.snapshot import check_plain_tokens
 from gputok.integrations.acceleration.tracker import Tracker
@@ -83,8 +82,7 @@ class Accelerator:
     def _first_of(self, tokenizer: Any, on_gputok: Callable[[], Any], original: Callable[[], Any]) -> Any:
         """gputok's result, or else the original's."""
         try:
-            with one_thread_if_forked():
-                result = on_gputok()
+            result = on_gputok()
         except Declined as declined:
             reason = str(declined)
         except GputokError as error:
@@ -123,8 +121,7 @@ class Accelerator:
 
     def _obstacle(self, tokenizer: Any) -> str | None:
         try:
-            with one_thread_if_forked():
-                self._tracker.mirror(tokenizer.backend_tokenizer)
+            self._tracker.mirror(tokenizer.backend_tokenizer)
         except Declined as declined:
             return str(declined)
         return None
