@@ -8,7 +8,9 @@ import typer
 
 from gputok.cli.common import KINDS_HELP, DeviceOption, FieldOption, TokenizerOption, load, visible
 from gputok.cli.documents import documents
-from gputok.errors import InvalidValueError, MissingExtraError
+from gputok.errors import InvalidValueError, MissingExtraError, UnsupportedError
+from gputok.formats.checks import parse_json
+from gputok.formats.hf_version2 import is_version2
 from gputok.formats.source import Source
 from gputok.formats.tekken import tekken_parts
 from gputok.formats.tiktoken_ranks import read_ranks
@@ -25,7 +27,7 @@ def verify(
     source = tok._source
     try:
         reference = _reference(source)
-    except ImportError as error:
+    except ModuleNotFoundError as error:
         raise MissingExtraError(f"verify needs the reference library: pip install {error.name}") from error
     has_template = source.kind == "tokenizers"
     for texts in documents([file], field):
@@ -53,6 +55,11 @@ def verify(
 
 
 def _reference(source: Source) -> Callable[[list[str]], list[list[int]]]:
+    if source.parts.get("normalizer") or "pre_tokenizer" in source.parts:
+        raise UnsupportedError(
+            f"{source.name} was saved with a normaliser or pre-tokenizer from with_pipeline, which "
+            f"{source.kind} cannot run. Verify the tokenizer that it was made from."
+        )
     if source.kind == "sentencepiece":
         from sentencepiece import SentencePieceProcessor
 
@@ -65,10 +72,23 @@ def _reference(source: Source) -> Callable[[list[str]], list[list[int]]]:
             tekken_parts(source.data)[:2] if is_tekken else (read_ranks(source.data), source.pattern)
         )
         return Encoding("", pat_str=pattern, mergeable_ranks=ranks, special_tokens={}).encode_ordinary_batch
-    from tokenizers import Tokenizer
+    return _tokenizers_reference(source)
 
+
+def _tokenizers_reference(source: Source) -> Callable[[list[str]], list[list[int]]]:
+    import tokenizers
+
+    compiles = hasattr(tokenizers.Tokenizer, "compile")  # From 1.0 on, only a compiled tokenizer encodes.
+    if not compiles and is_version2(parse_json(source.data)):
+        raise MissingExtraError(
+            f"{source.name} has version 2.0, so verify needs tokenizers 1.0 or later, "
+            f"and {tokenizers.__version__} is installed."
+        )
     try:
-        reference = Tokenizer.from_str(source.data.decode("utf-8-sig"))
+        reference = tokenizers.Tokenizer.from_str(source.data.decode("utf-8-sig"))
+        if compiles:
+            encode = reference.compile().encode_batch
+            return lambda texts: [encoding.ids for encoding in encode(texts, padding=None, truncation=None)]
     except Exception as error:  # tokenizers raises nothing more specific.
         raise InvalidValueError(f"The installed tokenizers cannot read {source.name}: {error}") from error
     reference.no_padding()

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 from gputok import GputokError, Tokenizer
 from gputok.cli import app
 from tests import trained
+from tests.formats.test_hf_version2 import gpt2
 from tests.texts import TRICKY, sentences
 
 
@@ -62,6 +63,22 @@ def test_verify(family, tmp_path, monkeypatch):
     )
     result = run("verify", path, "-t", tmp_path)
     assert (result.exit_code, "differs at token 3" in result.stdout) == (1, True)
+
+
+def test_verify_reports_no_difference_that_a_replaced_part_explains(tmp_path):
+    (path := tmp_path / "a.txt").write_text("Hello")
+    trained.load("spm bpe").with_pipeline(decoder=None).save_pretrained(tmp_path)
+    assert run("verify", path, "-t", tmp_path).exit_code == 0
+    trained.load("spm bpe").with_pipeline(normalizer={"type": "Lowercase"}).save_pretrained(tmp_path)
+    with pytest.raises(GputokError, match="with_pipeline, which sentencepiece cannot run"):
+        run("verify", path, "-t", tmp_path)
+
+
+def test_verify_names_the_tokenizers_that_reads_version_2(tmp_path):
+    (tmp_path / "a.txt").write_text("Hello")
+    (tmp_path / "a.json").write_text(json.dumps(gpt2()))
+    with pytest.raises(GputokError, match=r"needs tokenizers 1\.0"):
+        run("verify", tmp_path / "a.txt", "-t", tmp_path / "a.json")
 
 
 @pytest.mark.parametrize(
