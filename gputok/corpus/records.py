@@ -143,9 +143,8 @@ def document_in(record: Any, options: Options) -> str | Conversation:
     if options.chat:
         return _conversation(value, record.get("tools"), name)
     if not isinstance(value, str):
-        raise BadRecord(
-            f"its {name} is not a string{' (for messages, pass --chat)' * isinstance(value, list)}"
-        )
+        hint = " (for messages, pass --chat to gputok corpus)" * isinstance(value, list)
+        raise BadRecord(f"its {name} is not a string{hint}")
     try:
         value.encode()
     except UnicodeEncodeError:

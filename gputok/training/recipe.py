@@ -117,6 +117,8 @@ def recipe_like(like: Tokenizer) -> Recipe:
     if not isinstance(spec.model, BpeModel):
         kind = like.model_details()["model_type"]
         raise InvalidValueError(f"like must be a BPE tokenizer, and this is a {kind} one.")
+    if source.normalizer_function:
+        raise UnsupportedError("like has a normaliser written in Python. Apply it to the texts instead.")
     root = parse_json(source.data) if source.kind == "tokenizers" else None
     is_version1 = root is not None and root.get("version") in (None, "1.0")
     names = dict(spec.tokens) | {token.id: token.content for token in spec.added_tokens}
@@ -125,16 +127,13 @@ def recipe_like(like: Tokenizer) -> Recipe:
         raise InvalidValueError(
             f"The template of like has the id {missing[0]}, which is not in its vocabulary."
         )
-    recipe = Recipe(
+    return Recipe(
         parts={name: root.get(name) for name in _PARTS} if root and is_version1 else parts_of(spec, names),
         model=replace(spec.model, vocab={}, merges=[]),
         specials=sorted((token for token in spec.added_tokens if token.special), key=lambda token: token.id),
         template_tokens={index: names[index] for index in used},
         settings=like._state[0].settings,
     )
-    if is_version1 and recipe.normalizers != spec.normalizers:  # Its file does not hold them all.
-        raise UnsupportedError("like has a normaliser written in Python. Apply it to the texts instead.")
-    return recipe
 
 
 def _special_tokens(given: Any, own: dict[str, AddedToken]) -> Iterator[AddedToken]:

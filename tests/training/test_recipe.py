@@ -120,7 +120,8 @@ def test_like_real_tokenizers(name, data):
     assert_same_model(tok, reference_trained(root, TEXTS + TRICKY, 1500))
 
 
-def test_a_normaliser_in_python_is_not_dropped_silently():
-    like = trained.load("gpt2").with_pipeline(normalizer=lambda text: text.lowercase())
+@pytest.mark.parametrize("family", ["gpt2", "spm bpe"])
+def test_a_normaliser_in_python_is_not_dropped_silently(family):
+    like = trained.load(family).with_pipeline(normalizer=lambda text: text.lowercase())
     with pytest.raises(gputok.UnsupportedError, match="written in Python"):
         gputok.train(TEXTS, 300, like)

@@ -129,7 +129,7 @@ def _find_field(file: InputFile, options: Options) -> _Field:
     kind = found.type.value_type if pa.types.is_dictionary(found.type) else found.type
     is_text = not pa.types.is_nested(kind) and any(word in str(kind) for word in ("string", "binary", "null"))
     if not is_text and not (options.chat and pa.types.is_nested(kind)):
-        hint = " For messages, pass --chat." * pa.types.is_nested(kind)
+        hint = " For messages, pass --chat to gputok corpus." * pa.types.is_nested(kind)
         raise InvalidValueError(f"{file.path}: the field {options.field!r} holds {kind}, not strings.{hint}")
     return found
 
