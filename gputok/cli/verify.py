@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -85,7 +85,7 @@ def _tokenizers_reference(source: Source) -> Callable[[list[str]], list[list[int
             f"and {tokenizers.__version__} is installed."
         )
     try:
-        reference = tokenizers.Tokenizer.from_str(source.data.decode("utf-8-sig"))
+        reference: Any = tokenizers.Tokenizer.from_str(source.data.decode("utf-8-sig"))
         if compiles:
             encode = reference.compile().encode_batch
             return lambda texts: [encoding.ids for encoding in encode(texts, padding=None, truncation=None)]
