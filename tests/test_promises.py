@@ -58,3 +58,13 @@ def test_format_1_opens():
     loader = PackedLoader(TEXTS, tok, 2, 8)
     loader.load_state_dict(json.loads((stored / "loader.json").read_bytes()))
     assert next(iter(loader)).input_ids.tolist() == expected["next batch"]
+
+
+def test_format_2_of_tokenizers_opens():
+    stored = FIXTURES / "v2"
+    for kind, facts in json.loads((stored / "tokenizers.json").read_bytes()).items():
+        for tok in (
+            Tokenizer.from_pretrained(stored / kind, "cpu"),
+            pickle.loads((stored / f"{kind}.pickle").read_bytes()),
+        ):
+            assert [tok.fingerprint, tok.encode(TEXTS[0].title())] == facts

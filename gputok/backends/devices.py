@@ -10,6 +10,7 @@ from gputok.backends import batches
 from gputok.backends.cpu.backend import CpuBackend
 from gputok.backends.cpu.collate import CpuCollator
 from gputok.backends.cpu.program import Launcher
+from gputok.backends.cuda.absent import AbsentGpu
 from gputok.backends.cuda.backend import CudaBackend
 from gputok.backends.cuda.collate import CudaCollator
 from gputok.backends.cuda.gpu import gpu_at
@@ -66,6 +67,13 @@ def backend_for(compiled: Compiled, device: torch.device) -> Backend:
         stacklevel=2,
     )
     return host
+
+
+def absent_gpu_backend(host: Backend) -> Backend:
+    """A CUDA back end with no GPU behind it, whose every call, however small, just compiles its PTX."""
+    backend = CudaBackend(AbsentGpu(), host)
+    backend.host_weight = 0
+    return backend
 
 
 def _sample_ids(backend: Backend) -> list[Any]:

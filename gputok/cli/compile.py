@@ -14,8 +14,7 @@ import torch
 import typer
 
 from gputok.backends.cpu.building import compile_spec
-from gputok.backends.cuda.absent import AbsentGpu
-from gputok.backends.cuda.backend import CudaBackend
+from gputok.backends.devices import absent_gpu_backend
 from gputok.cli.common import TokenizerOption, load
 from gputok.collate.encoder import Encoder
 from gputok.collate.padding import pad_sequences
@@ -90,9 +89,7 @@ def _build_tables(tok: Tokenizer) -> None:
 def _on_absent_gpu(tok: Tokenizer) -> Tokenizer:
     """A twin whose every call, however small, compiles its PTX."""
     twin = tok.to("cpu")
-    backend = CudaBackend(AbsentGpu(), twin._encoder.backend)
-    backend.host_weight = 0
-    twin._encoder = Encoder(backend, twin.device)
+    twin._encoder = Encoder(absent_gpu_backend(twin._encoder.backend), twin.device)
     return twin
 
 
