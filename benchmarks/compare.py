@@ -3,17 +3,50 @@
 import statistics
 import sys
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from benchmarks.data import CORPORA
 from benchmarks.peers import PEERS
 from benchmarks.report import Table
-from benchmarks.worker import BATCHES, Worker
+from benchmarks.worker import BATCHES, PeerError, Worker
 
-Cells = dict[tuple[str, str], dict[str, float]]  # (tokenizer, task) to each peer's median.
-_HOPELESS = 4  # A peer this many times behind the best other is timed in the first round only.
+_HOPELESS = 2  # A peer this many times behind the best other, in every task, is timed in one round only.
+# These take seconds for a corpus, and learn little from it, so they get only this much of each.
+_SHARES = {"tokenizers 0.23": 1 / 16, "tiktoken": 1 / 4}
+
+
+@dataclass
+class Cell:
+    """One task with one tokenizer."""
+
+    sign: int  # 1 if a higher value is better, otherwise -1.
+    values: dict[str, list[float]] = field(default_factory=dict)  # By peer and round.
+    wrong: set[str] = field(default_factory=set)  # Peers whose ids are not the reference's.
+
+    def median(self, peer: str) -> float:
+        return statistics.median(self.values[peer])
+
+    def lead(self, peer: str, other: str) -> float:
+        return (self.median(peer) / self.median(other)) ** self.sign
+
+    def others(self) -> list[str]:
+        """The peers, fastest first."""
+        peers = (peer for peer in self.values if not _is_ours(peer))
+        return sorted(peers, key=lambda peer: -self.sign * self.median(peer))
+
+    def best(self) -> str:
+        return next(peer for peer in self.others() if peer not in self.wrong)
+
+    def is_contested_by(self, peer: str) -> bool:
+        return peer in self.values and peer not in self.wrong and self.lead(self.best(), peer) < _HOPELESS
+
+
+def _is_ours(peer: str) -> bool:
+    return peer.startswith("gputok")
 
 
 class Comparison:
@@ -30,55 +63,74 @@ class Comparison:
         for worker in self.workers.values():
             worker.close()
 
-    def cell(self, tokenizer: str, task: str) -> dict[str, float]:
-        """Peers take turns. One whose ids differ from the reference's is timed, and named."""
-        peers = [peer for peer in self.workers if tokenizer in PEERS[peer][1]]
-        values: dict[str, list[float]] = {}
-        expected, sign = None, -1 if task in BATCHES else 1
-        for _ in range(self.rounds):
-            for peer in peers:
-                answer = self.workers[peer].measure(tokenizer, task)
-                expected = expected or answer.get("ids")
-                if problem := answer.get("error") or (
-                    answer["ids"] != expected and "other ids than the reference"
-                ):
-                    if peer.startswith("gputok"):
-                        raise SystemExit(f"{peer} on {tokenizer}, {task}: {problem}")
-                    print(f"{peer} on {tokenizer}, {task}: {problem}", file=sys.stderr)
-                if "value" in answer:
-                    values.setdefault(peer, []).append(answer["value"])
-            speeds = {peer: found[0] ** sign for peer, found in values.items()}
-            best = max((speed for peer, speed in speeds.items() if not peer.startswith("gputok")), default=0)
-            peers = [p for p, speed in speeds.items() if p.startswith("gputok") or speed * _HOPELESS > best]
-        return {peer: statistics.median(found) for peer, found in values.items()}
-
     def throughput(self, tokenizers: Iterable[str]) -> Table:
-        cells = {(name, task): self.cell(name, task) for name in tokenizers for task in CORPORA}
-        return _table("From list[str] to ids, MB/s", cells, higher_is_better=True)
+        return self._table("From list[str] to ids, MB/s", tokenizers, CORPORA, 1)
 
     def latency(self, tokenizers: Iterable[str]) -> Table:
-        cells = {(name, task): self.cell(name, task) for name in tokenizers for task in BATCHES}
-        return _table("From list[str] to padded int64 tensors, µs a batch", cells, higher_is_better=False)
+        return self._table("From list[str] to padded int64 tensors, µs a batch", tokenizers, BATCHES, -1)
+
+    def _table(self, title: str, tokenizers: Iterable[str], tasks: Iterable[str], sign: int) -> Table:
+        rows = [
+            {"tokenizer": name, "text": task, **columns_of(cell)}
+            for name in tokenizers
+            for task, cell in self._cells(name, tasks, sign).items()
+        ]
+        ratios = [row["ratio"] for row in rows]
+        mean = statistics.geometric_mean(ratios)
+        return Table(title, rows, f"Ratio: least {min(ratios):.2f}, geometric mean {mean:.2f}.")
+
+    def _cells(self, tokenizer: str, tasks: Iterable[str], sign: int) -> dict[str, Cell]:
+        """In each round every peer loads the tokenizer afresh, and then they take turns at each task."""
+        cells = {task: Cell(sign) for task in tasks}
+        peers = [peer for peer in self.workers if tokenizer in PEERS[peer][1]]
+        reference = peers[0]
+        for number in range(self.rounds):
+            peers = [peer for peer in peers if self._ask(peer, "load", tokenizer) is not PeerError]
+            for task, cell in cells.items():
+                checksums = {}
+                for peer in peers:
+                    if (answer := self._ask(peer, "measure", task, _SHARES.get(peer, 1))) is not PeerError:
+                        cell.values.setdefault(peer, []).append(answer[0])
+                        checksums[peer] = answer[1]
+                if number == 0:
+                    cell.wrong = self._wrong_peers(reference, tokenizer, task, checksums)
+            peers = [p for p in peers if _is_ours(p) or any(c.is_contested_by(p) for c in cells.values())]
+        return cells
+
+    def _ask(self, peer: str, *question: Any) -> Any:
+        """The answer, or PeerError if another library fails."""
+        try:
+            return self.workers[peer].ask(*question)
+        except PeerError as error:
+            if _is_ours(peer):
+                raise
+            print(f"{peer} failed to {question[0]} {question[1]}: {error}", file=sys.stderr)
+            return PeerError
+
+    def _wrong_peers(self, reference: str, tokenizer: str, task: str, checksums: dict[str, list[int]]) -> set[str]:
+        """Where a peer's row differs from gputok's, the reference decides."""
+        wrong = set()
+        for peer, found in checksums.items():
+            row = next((k for k, (a, b) in enumerate(zip(found, checksums["gputok"])) if a != b), None)
+            if row is None:
+                continue
+            if _is_ours(peer) or self.workers[reference].ask("checksum_of", task, row) != checksums["gputok"][row]:
+                raise SystemExit(f"gputok has wrong ids for {tokenizer} in row {row} of {task}.")
+            wrong.add(peer)
+        return wrong
 
 
-def _table(title: str, cells: Cells, higher_is_better: bool) -> Table:
-    rows = []
-    for (tokenizer, task), values in cells.items():
-        ours = {peer: value for peer, value in values.items() if peer.startswith("gputok")}
-        others = sorted(
-            (item for item in values.items() if item[0] not in ours),
-            key=lambda item: item[1],
-            reverse=higher_is_better,
-        )
-        (best, value), rest = others[0], others[1:]
-        rows.append(
-            {"tokenizer": tokenizer, "text": task, **ours, "best peer": value, "which": best}
-            | {"ratio": (ours["gputok"] / value) ** (1 if higher_is_better else -1)}
-            | {"others": ", ".join(f"{peer} {figure:.0f}" for peer, figure in rest)}
-        )
-    ratios = [row["ratio"] for row in rows]
-    return Table(
-        title,
-        rows,
-        f"Ratio: least {min(ratios):.2f}, geometric mean {statistics.geometric_mean(ratios):.2f}.",
+def columns_of(cell: Cell) -> dict[str, Any]:
+    best = cell.best()
+    others = (
+        f"{peer} {cell.median(peer):.0f}" + " (wrong ids)" * (peer in cell.wrong)
+        for peer in cell.others()
+        if peer != best
     )
+    return {
+        **{peer: cell.median(peer) for peer in cell.values if _is_ours(peer)},
+        "best peer": cell.median(best),
+        "which": best,
+        "ratio": cell.lead("gputok", best),
+        "others": ", ".join(others),
+    }

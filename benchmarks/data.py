@@ -7,33 +7,78 @@ import random
 import sysconfig
 from pathlib import Path
 
+from gputok.files import atomic_writer
+from gputok.runtime import cache
+
 TOKENIZERS = {
     "gpt2": "gpt2/tokenizer.json",
     "llama3": "llama3/tokenizer.json.gz",
+    "qwen3": "qwen3/tokenizer.json.gz",
+    "deepseek-v3": "deepseek-v3/tokenizer.json.gz",
+    "o200k": "o200k_base/o200k_base.tiktoken",
+    "gemma3": "gemma3/tokenizer.json.gz",
     "llama2": "llama2/tokenizer.model",
     "bert": "bert-base-uncased/tokenizer.json",
+    "xlm-r": "xlm-roberta-base/tokenizer.json",
     "t5": "t5-small/tokenizer.json",
     "t5.model": "t5-small/spiece.model",
 }
-CORPORA = ("english", "code", "multilingual", "chat")
+_ON_THE_HUB = {"xlm-r": "FacebookAI/xlm-roberta-base"}  # Downloaded, if the data folder lacks them.
+CORPORA = ("english", "python", "c", "multilingual", "chat")
+_C_HEADERS, _C_BYTES = Path("/usr/include"), 12 * 10**6
+
+
+def tokenizer_path(data: Path, name: str) -> Path:
+    path = data / "tokenizers" / TOKENIZERS.get(name, name)
+    if name in _ON_THE_HUB and not path.exists():
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(_ON_THE_HUB[name], path.name))
+    return path
 
 
 @functools.cache
 def tokenizer_bytes(data: Path, name: str) -> bytes:
-    path = data / "tokenizers" / TOKENIZERS.get(name, name)
+    """A rank file comes as a tokenizer.json, since most peers read nothing else."""
+    path = tokenizer_path(data, name)
+    if path.suffix == ".tiktoken":
+        return _ranks_as_json(path)
     return gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+
+
+def _ranks_as_json(path: Path) -> bytes:
+    converted = cache.folder() / "benchmarks" / f"{path.stem}.json"
+    if not converted.exists():
+        from transformers.convert_slow_tokenizer import TikTokenConverter
+
+        pattern = json.loads(path.with_name("encoding.json").read_bytes())["pat_str"]
+        converted.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_writer(converted) as file:
+            file.write(TikTokenConverter(str(path), pattern).converted().to_str().encode())
+    return converted.read_bytes()
+
+
+def _python_sources() -> list[Path]:
+    root, left_out = Path(sysconfig.get_path("stdlib")), {"test", "tests", "site-packages"}
+    return [path for path in sorted(root.rglob("*.py")) if left_out.isdisjoint(path.relative_to(root).parts)]
+
+
+def _c_sources() -> list[Path]:
+    """A random choice of the system's headers, without the few huge ones that programs generate."""
+    paths = sorted(path for path in _C_HEADERS.rglob("*.h") if not path.is_symlink())
+    random.Random(0).shuffle(paths)
+    chosen, total = [], 0
+    for path in paths:
+        if total < _C_BYTES and (size := path.stat().st_size) < _C_BYTES // 50:
+            chosen.append(path)
+            total += size
+    return chosen
 
 
 @functools.cache
 def _shuffled(data: Path, name: str) -> list[bytes]:
-    if name == "code":
-        root = Path(sysconfig.get_path("stdlib"))
-        paths = (
-            p
-            for p in sorted(root.rglob("*.py"))
-            if not {"test", "tests", "site-packages"} & {*p.relative_to(root).parts}
-        )
-        texts = [path.read_bytes().decode(errors="replace") for path in paths]
+    if sources := {"python": _python_sources, "c": _c_sources}.get(name):
+        texts = [path.read_bytes().decode(errors="replace") for path in sources()]
     else:
         lines = gzip.decompress((data / "corpus" / f"{name}.jsonl.gz").read_bytes()).splitlines()
         texts = [json.loads(line)["text"] for line in lines]

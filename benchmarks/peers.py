@@ -3,26 +3,29 @@
 import base64
 import json
 import os
+import tempfile
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from benchmarks.data import tokenizer_bytes
+from benchmarks.data import TOKENIZERS, tokenizer_bytes, tokenizer_path
+from gputok.structures.tensors import ends_of
 
 THREADS = int(os.environ.get("RAYON_NUM_THREADS", "2"))
 
 
 class Peer(NamedTuple):
     encode: Callable[[list[str]], Any]  # To whatever the library makes fastest.
-    flatten: Callable[[Any], Any]  # That result as one array, for checking. Not timed.
+    rows: Callable[[Any], Any]  # That result as each text's ids, for checking. Not timed.
     pad: Callable[[list[str], int], tuple[torch.Tensor, torch.Tensor]]  # int64 ids and mask.
 
 
-def _joined(rows: Any) -> np.ndarray:
-    return np.concatenate([np.asarray(row, np.int64) for row in rows])
+def _split(ids: np.ndarray, offsets: np.ndarray) -> list[np.ndarray]:
+    return [ids[start:end] for start, end in pairwise(offsets.tolist())]
 
 
 def _pad_rows(rows: Any, longest: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -54,7 +57,7 @@ def gputok(data: Path, name: str, device: str = "cpu") -> Peer:
         finish()
         return batch["input_ids"], batch["attention_mask"]
 
-    return Peer(encode, lambda rows: rows.ids.cpu().numpy(), pad)
+    return Peer(encode, lambda rows: _split(rows.ids.cpu().numpy(), rows.offsets), pad)
 
 
 def gigatoken(data: Path, name: str) -> Peer:
@@ -65,7 +68,7 @@ def gigatoken(data: Path, name: str) -> Peer:
     tok = Tokenizer.from_sentencepiece(content) if name == "llama2" else Tokenizer.from_json(content)
     return Peer(
         tok.encode_batch,
-        lambda rows: awkward.flatten(rows).to_numpy(),
+        lambda rows: _split(awkward.flatten(rows).to_numpy(), ends_of(awkward.num(rows).to_numpy())),
         lambda texts, longest: _with_mask(*tok.encode_batch_padded(texts, 0, longest, truncate=True)),
     )
 
@@ -81,7 +84,46 @@ def nanotoken(data: Path, name: str) -> Peer:
         )
         return torch.from_numpy(batch["input_ids"]), torch.from_numpy(batch["attention_mask"])
 
-    return Peer(lambda texts: tok.encode_batch(texts, add_special_tokens=False), lambda rows: rows.ids, pad)
+    return Peer(
+        lambda texts: tok.encode_batch(texts, add_special_tokens=False),
+        lambda rows: _split(rows.ids, rows.offsets),
+        pad,
+    )
+
+
+def _flat_peer(tok: Any, rows: Callable[[Any], Any]) -> Peer:
+    """A library whose fastest call is `encode_batch_flat`."""
+
+    def encode(texts: list[str]) -> Any:
+        return tok.encode_batch_flat(texts, add_special_tokens=False)
+
+    return Peer(encode, rows, lambda texts, longest: _pad_rows(rows(encode(texts)), longest))
+
+
+def _rows_of_buffers(result: tuple[bytes, bytes]) -> list[np.ndarray]:
+    return _split(np.frombuffer(result[0], np.uint32), np.frombuffer(result[1], np.uint64))
+
+
+def fastokens(data: Path, name: str) -> Peer:
+    from fastokens import Tokenizer
+
+    return _flat_peer(Tokenizer.from_json_str(tokenizer_bytes(data, name).decode()), _rows_of_buffers)
+
+
+def snaptokens(data: Path, name: str) -> Peer:
+    from snaptokens import Tokenizer
+
+    return _flat_peer(Tokenizer.from_json_str(tokenizer_bytes(data, name).decode()), _rows_of_buffers)
+
+
+def tokie(data: Path, name: str) -> Peer:
+    from tokie import Tokenizer
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "tokenizer.json")
+        path.write_bytes(tokenizer_bytes(data, name))
+        tok = Tokenizer.from_json(str(path))
+    return _flat_peer(tok, lambda result: _split(result[0], ends_of(result[1])))
 
 
 def tokenizers_1(data: Path, name: str) -> Peer:
@@ -99,7 +141,7 @@ def tokenizers_1(data: Path, name: str) -> Peer:
 
     return Peer(
         lambda texts: tok.encode_batch(texts, add_special_tokens=False),
-        lambda rows: _joined(row.ids for row in rows),
+        lambda rows: [row.ids for row in rows],
         pad,
     )
 
@@ -114,23 +156,26 @@ def tokenizers_0(data: Path, name: str) -> Peer:
 
     def pad(texts: list[str], longest: int) -> tuple[torch.Tensor, torch.Tensor]:
         tok.enable_truncation(longest)
-        return _pad_rows([row.ids for row in encode(texts)], longest)
+        rows = [row.ids for row in encode(texts)]
+        tok.no_truncation()
+        return _pad_rows(rows, longest)
 
-    return Peer(encode, lambda rows: _joined(row.ids for row in rows), pad)
+    return Peer(encode, lambda rows: [row.ids for row in rows], pad)
 
 
 def sentencepiece(data: Path, name: str) -> Peer:
     from sentencepiece import SentencePieceProcessor
 
     model = SentencePieceProcessor(model_proto=tokenizer_bytes(data, name), num_threads=THREADS)
-    return Peer(model.encode_as_numpy, _joined, lambda texts, n: _pad_rows(model.encode_as_numpy(texts), n))
+    return Peer(model.encode_as_numpy, list, lambda texts, n: _pad_rows(model.encode_as_numpy(texts), n))
 
 
 def tiktoken(data: Path, name: str) -> Peer:
     from tiktoken import Encoding
 
-    lines = (line.split() for line in tokenizer_bytes(data, f"{name}/tokenizer.model").splitlines())
-    settings = json.loads(tokenizer_bytes(data, f"{name}/encoding.json"))
+    path = tokenizer_path(data, "llama3/tokenizer.model" if name == "llama3" else name)
+    lines = (line.split() for line in path.read_bytes().splitlines())
+    settings = json.loads(path.with_name("encoding.json").read_bytes())
     ranks = {base64.b64decode(token): int(rank) for token, rank in lines}
     encoding = Encoding(name, pat_str=settings["pat_str"], mergeable_ranks=ranks, special_tokens={})
 
@@ -139,18 +184,22 @@ def tiktoken(data: Path, name: str) -> Peer:
             return list(map(encoding.encode_ordinary, texts))
         return encoding.encode_ordinary_batch(texts, num_threads=THREADS)
 
-    return Peer(encode, _joined, lambda texts, longest: _pad_rows(encode(texts), longest))
+    return Peer(encode, list, lambda texts, longest: _pad_rows(encode(texts), longest))
 
 
-_JSON = ("gpt2", "llama3", "bert", "t5")
+_BYTE_LEVEL = ("gpt2", "llama3", "qwen3", "deepseek-v3", "o200k")
+_JSON = (*_BYTE_LEVEL, "gemma3", "bert", "xlm-r", "t5")
 # Each peer and what it can load. The first that can load a tokenizer is its reference.
 PEERS: dict[str, tuple[Callable[[Path, str], Peer], tuple[str, ...]]] = {
     "tokenizers 0.23": (tokenizers_0, _JSON),
     "sentencepiece": (sentencepiece, ("llama2", "t5.model")),
-    "tiktoken": (tiktoken, ("llama3",)),
+    "gputok": (gputok, tuple(TOKENIZERS)),
+    "gputok CUDA": (lambda data, name: gputok(data, name, "cuda"), tuple(TOKENIZERS)),
+    "tiktoken": (tiktoken, ("llama3", "o200k")),
     "tokenizers 1.0": (tokenizers_1, _JSON),
-    "gigatoken": (gigatoken, ("gpt2", "llama3", "llama2")),
+    "gigatoken": (gigatoken, (*_BYTE_LEVEL, "gemma3", "llama2")),
     "nanotoken": (nanotoken, ("bert",)),
-    "gputok": (gputok, (*_JSON, "llama2", "t5.model")),
-    "gputok CUDA": (lambda data, name: gputok(data, name, "cuda"), (*_JSON, "llama2", "t5.model")),
+    "fastokens": (fastokens, (*_BYTE_LEVEL, "gemma3")),
+    "snaptokens": (snaptokens, (*_BYTE_LEVEL, "gemma3")),
+    "tokie": (tokie, _JSON),
 }

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+_CHARTS_IN_A_LINE = 3
+
 
 class Table(NamedTuple):
     title: str
@@ -36,7 +38,8 @@ def machine(threads: int) -> dict[str, Any]:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     installed = {package.name: package.version for package in metadata.distributions()}
-    names = "torch numba tokenizers sentencepiece tiktoken gigatoken nanotoken transformers datasets"
+    names = "torch numba tokenizers sentencepiece tiktoken transformers datasets"
+    names += " gigatoken nanotoken fastokens snaptokens tokie"
     return {
         "cpu": model[1] if model else platform.processor(),
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
@@ -64,10 +67,11 @@ def chart(table: Table, path: Path) -> None:
     tokenizers = list(dict.fromkeys(row["tokenizer"] for row in table.rows))
     colours = {"gputok CUDA": "#2e7d32", "gputok": "#1565c0", "best peer": "#b0b0b0"}
     series = [name for name in colours if name in table.rows[0]]
-    figure = Figure(figsize=(11, 5.2), layout="constrained")
+    lines = -(-len(tokenizers) // _CHARTS_IN_A_LINE)
+    figure = Figure(figsize=(11, 0.6 + 2.4 * lines), layout="constrained")
     for number, tokenizer in enumerate(tokenizers, 1):
         axes, rows = (
-            figure.add_subplot(2, 3, number),
+            figure.add_subplot(lines, _CHARTS_IN_A_LINE, number),
             [r for r in table.rows if r["tokenizer"] == tokenizer],
         )
         height = 0.8 / len(series)
