@@ -107,14 +107,19 @@ class Comparison:
             print(f"{peer} failed to {question[0]} {question[1]}: {error}", file=sys.stderr)
             return PeerError
 
-    def _wrong_peers(self, reference: str, tokenizer: str, task: str, checksums: dict[str, list[int]]) -> set[str]:
+    def _wrong_peers(
+        self, reference: str, tokenizer: str, task: str, checksums: dict[str, list[int]]
+    ) -> set[str]:
         """Where a peer's row differs from gputok's, the reference decides."""
         wrong = set()
         for peer, found in checksums.items():
             row = next((k for k, (a, b) in enumerate(zip(found, checksums["gputok"])) if a != b), None)
             if row is None:
                 continue
-            if _is_ours(peer) or self.workers[reference].ask("checksum_of", task, row) != checksums["gputok"][row]:
+            if (
+                _is_ours(peer)
+                or self.workers[reference].ask("checksum_of", task, row) != checksums["gputok"][row]
+            ):
                 raise SystemExit(f"gputok has wrong ids for {tokenizer} in row {row} of {task}.")
             wrong.add(peer)
         return wrong

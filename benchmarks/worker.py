@@ -51,7 +51,9 @@ class Timer:
         result = self._peer.encode(texts)
         return size / (time.perf_counter() - start), list(map(checksum, self._peer.rows(result)))
 
-    def _time_batches(self, warm: list[str], texts: list[str], rows: int, longest: int) -> tuple[float, list[int]]:
+    def _time_batches(
+        self, warm: list[str], texts: list[str], rows: int, longest: int
+    ) -> tuple[float, list[int]]:
         for first in range(0, len(warm), rows):
             self._peer.pad(warm[first : first + rows], longest)
         seconds, checksums = [], []
@@ -60,7 +62,9 @@ class Timer:
             start = time.perf_counter()
             ids, mask = self._peer.pad(batch, longest)
             seconds.append(time.perf_counter() - start)
-            checksums += [checksum(row[kept == 1]) for row, kept in zip(ids.cpu().numpy(), mask.cpu().numpy())]
+            checksums += [
+                checksum(row[kept == 1]) for row, kept in zip(ids.cpu().numpy(), mask.cpu().numpy())
+            ]
         return 1e6 * statistics.median(seconds), checksums
 
     def checksum_of(self, task: str, row: int) -> int:

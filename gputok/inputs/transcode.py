@@ -6,7 +6,7 @@ import torch
 from gputok.inputs.rows import ADDRESS, ASCII, COUNT, ENTRY, UTF8, WEIGHT, WIDTH, HostRows
 from gputok.runtime import threads
 from gputok.runtime.kernel import Kernel
-from gputok.runtime.language import I64, U8, Ints, device, host_memory, store_word
+from gputok.runtime.language import I64, U8, Ints, device, host_memory, local_ints, store_word
 from gputok.stages import utf8
 from gputok.structures.tensors import CPU, Allocator
 
@@ -17,7 +17,7 @@ _WEIGHT_PER_THREAD = 1 << 18
 @device
 def _write_units(units: Ints, count: int, text: U8, out: int) -> int:
     """Returns where the bytes end, or -1 at a lone surrogate. Never writes beyond that end."""
-    at, broken = 0, False
+    at, broken, words, sizes = 0, False, local_ints(), local_ints()
     while at + _RUN + 8 <= count:
         widest = 0
         for k in range(_RUN):
@@ -28,13 +28,16 @@ def _write_units(units: Ints, count: int, text: U8, out: int) -> int:
                 for k in range(8):
                     word |= units[at + half + k] << 8 * k
                 store_word(text, out + half, word)
-            out += _RUN
-        else:
-            for k in range(at, at + _RUN):
-                word, size = utf8.encode(units[k])
-                store_word(text, out, word)
-                out, broken = out + size, broken | (units[k] >> 11 == 0x1B)
-        at += _RUN
+            at, out = at + _RUN, out + _RUN
+            continue
+        run = min(2 * _RUN, count - 8 - at)
+        for k in range(run):  # No step depends on the last, so this loop becomes vectors.
+            words[k], sizes[k] = utf8.encode(units[at + k])
+            broken |= units[at + k] >> 11 == 0x1B
+        for k in range(run):
+            store_word(text, out, words[k])
+            out += sizes[k]
+        at += run
     while at < count:
         word, size = utf8.encode(units[at])
         for k in range(size):

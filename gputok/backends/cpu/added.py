@@ -18,14 +18,16 @@ class RangeSearch(NamedTuple):
 
     @device
     def next_candidate(self, stream: Stream, at: int, stop: int) -> int:
-        while at < stop:
-            block, candidates = at & -BLOCK, 0
+        block = at & -BLOCK
+        wanted = -1 << at - block
+        while block < stop:
+            candidates = 0
             for k in range(0, 2 * _RANGES, 2):
                 candidates |= block_between(stream.text, block, self.ranges[k], self.ranges[k + 1])
-            at = block + lowest_bit(candidates & -1 << at - block)
-            if at < block + BLOCK:
-                break
-        return at
+            if candidates & wanted:
+                return block + lowest_bit(candidates & wanted)
+            block, wanted = block + BLOCK, -1
+        return stop
 
 
 @Kernel

@@ -9,6 +9,7 @@ from gputok.backends.chunks import Chunk, divide, whole
 from gputok.backends.cpu.collate import CpuCollator
 from gputok.backends.cpu.collector import Collector, Part
 from gputok.backends.cpu.encode import Caches
+from gputok.backends.cpu.lone_row import MOST_CHARS, LoneRow
 from gputok.backends.cpu.long_pieces import new_long_pieces
 from gputok.backends.cpu.program import Launcher
 from gputok.backends.cpu.workspace import Workspace
@@ -30,6 +31,7 @@ from gputok.structures.tensors import CPU
 CHUNK_WEIGHT = 1 << 18
 _SMALLEST_CHUNK = 1 << 14  # Less than this takes less time than waking a thread.
 _CAPACITY = 4 * 2 * CHUNK_WEIGHT + 1024  # Pages that a chunk does not touch cost nothing.
+_BARE = Frame()  # No template and no limit: a run's ids already lie as they should.
 
 
 class _Worker:
@@ -52,6 +54,10 @@ class _Worker:
             samples = request.sampling is not None
             return Workspace(self._compiled.aligned, self._launcher, capacity, rows, samples=samples)
         return Workspace(self._compiled.plain, self._launcher, capacity, rows, self._caches)
+
+    @functools.cached_property
+    def lone_row(self) -> LoneRow:
+        return LoneRow(self._usual)
 
     def workspace_for(self, chunk: Chunk, request: Request) -> Workspace:
         is_usual = chunk.weight <= 2 * CHUNK_WEIGHT
@@ -93,6 +99,15 @@ class CpuBackend(Backend):
         assert isinstance(source, HostRows)
         return self._encode_chunk(whole(source), request)
 
+    def encode_short(self, text: str, specials: int) -> list[int] | None:
+        if len(text) > MOST_CHARS:
+            return None
+        worker = self._take_worker()
+        try:
+            return worker.lone_row.encode(text, specials)
+        finally:
+            self._idle.append(worker)
+
     def encode_in_parts(self, source: Source, request: Request, frame: Frame, dtype: torch.dtype) -> Joined:
         assert isinstance(source, HostRows)
         even = source.weight // (2 * threads.count()) + 1  # Small enough that each thread gets a few.
@@ -104,9 +119,12 @@ class CpuBackend(Backend):
         def encode_part(index: int) -> None:
             chunk = chunks[index]
             with self._encode_chunk(chunk, request) as tokens:
-                ids, offsets, locations = self.collator.join(tokens, frames[index], dtype)
-            starts = offsets[: -1 if chunk.opens else 0]
-            collector.add(index, Part(ids, starts, locations, chunk.weight / source.weight))
+                ids, offsets = tokens.ids, tokens.starts
+                if frames[index] != _BARE:
+                    ids, offsets, _ = self.collator.join(tokens, frames[index], dtype)
+                bounds = offsets.numpy()[: tokens.rows + 1]
+                starts, share = bounds[: -1 if chunk.opens else 0], chunk.weight / source.weight
+                collector.add(index, Part(ids.numpy()[: bounds[-1]], starts, tokens.locations, share))
 
         threads.for_each(len(chunks), encode_part)
         return collector.finish()
@@ -129,11 +147,14 @@ class CpuBackend(Backend):
         matrix = self.collator.pad(Tokens(nothing.int(), nothing, nothing, rows), Frame(), padding)
         return matrix, torch.tensor([status], device=CPU)
 
-    def _encode_chunk(self, chunk: Chunk, request: Request) -> Tokens:
+    def _take_worker(self) -> _Worker:
         try:
-            worker = self._idle.pop()
+            return self._idle.pop()
         except IndexError:
-            worker = _Worker(self.compiled, self._launcher)
+            return _Worker(self.compiled, self._launcher)
+
+    def _encode_chunk(self, chunk: Chunk, request: Request) -> Tokens:
+        worker = self._take_worker()
         try:
             space, rows = worker.workspace_for(chunk, request), chunk.stop - chunk.first
             while status := space.run(chunk, request):

@@ -13,8 +13,8 @@ _STEP = 1 << 24  # Tokens. Growing remaps pages rather than copying them, so ste
 
 
 class Part(NamedTuple):
-    ids: torch.Tensor
-    starts: torch.Tensor  # Of the rows that begin in this part.
+    ids: np.ndarray
+    starts: np.ndarray  # Of the rows that begin in this part.
     locations: torch.Tensor | None
     share: float  # Of the whole batch's text.
 
@@ -23,9 +23,8 @@ class Collector:
     """It appends to one growing array, so the result is never held twice."""
 
     def __init__(self, dtype: torch.dtype, rows: int) -> None:
-        self._offsets = torch.empty(rows + 1, dtype=torch.int64, device=CPU)
-        self._empty = torch.empty(0, dtype=dtype, device=CPU)
-        self._ids = self._empty.numpy()
+        self._offsets = np.empty(rows + 1, np.int64)
+        self._ids = np.empty(0, torch.empty(0, dtype=dtype, device=CPU).numpy().dtype)
         self._locations: list[torch.Tensor] = []
         self._waiting: dict[int, Part] = {}
         self._next = self._rows = self._size = 0
@@ -33,38 +32,41 @@ class Collector:
         self._lock = threading.Lock()
 
     def add(self, index: int, part: Part) -> None:
-        self._waiting[index] = part
+        """The part's arrays are not needed after this. They are copied once if its turn has come."""
+        if index == self._next:
+            with self._lock:
+                self._append(part)
+        else:
+            self._waiting[index] = part._replace(ids=part.ids.copy(), starts=part.starts.copy())
         while self._next in self._waiting and self._lock.acquire(blocking=False):
             try:
                 while self._next in self._waiting:
                     self._append(self._waiting.pop(self._next))
-                    self._next += 1
             finally:
                 self._lock.release()
 
     def _append(self, part: Part) -> None:
-        rows, size = self._rows + part.starts.numel(), self._size + part.ids.numel()
+        rows, size = self._rows + len(part.starts), self._size + len(part.ids)
         self._share += part.share
-        self._ids = self._with_room(self._ids, size) if size > len(self._ids) else self._ids
-        self._ids[self._size : size] = part.ids.numpy()
-        np.add(part.starts.numpy(), self._size, out=self._offsets.numpy()[self._rows : rows])
+        if size > len(self._ids):
+            self._make_room(size)
+        self._ids[self._size : size] = part.ids
+        np.add(part.starts, self._size, out=self._offsets[self._rows : rows])
         if part.locations is not None:
             self._locations.append(part.locations)
-        self._rows, self._size = rows, size
+        self._rows, self._size, self._next = rows, size, self._next + 1
 
-    def _with_room(self, ids: np.ndarray, size: int) -> np.ndarray:
-        """Room for what the parts so far suggest. Unlike NumPy's, torch's memory starts untouched."""
+    def _make_room(self, size: int) -> None:
+        """Room for what the parts so far suggest. NumPy asks for huge pages, which fault far less often."""
         if size > _STEP:
-            ids = ids if ids.base is None else ids[: self._size].copy()
-            ids.resize(size + _STEP, refcheck=False)
-            return ids
-        larger = self._empty.new_empty(min(int(1.3 * size / min(self._share, 1)), _STEP)).numpy()
-        larger[: self._size] = ids[: self._size]
-        return larger
+            self._ids.resize(size + _STEP, refcheck=False)
+            return
+        larger = np.empty(min(int(1.3 * size / min(self._share, 1)), _STEP), self._ids.dtype)
+        larger[: self._size] = self._ids[: self._size]
+        self._ids = larger
 
     def finish(self) -> Joined:
         self._offsets[-1] = self._size
         locations = torch.cat(self._locations) if self._locations else None
-        if self._ids.base is None:
-            self._ids.resize(self._size, refcheck=False)
-        return Joined(torch.from_numpy(self._ids[: self._size]), self._offsets, locations)
+        self._ids.resize(self._size, refcheck=False)
+        return Joined(torch.from_numpy(self._ids), torch.from_numpy(self._offsets), locations)

@@ -8,8 +8,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gputok.backends.cpu.lockstep import BASE, COUNT, ENTRY, FROM, GAP, MISS, MOST_MISSES, TO, miss_encoder
-from gputok.backends.cpu.long_pieces import LongPieces
+from gputok.backends.cpu.lockstep import (
+    BASE,
+    COUNT,
+    ENTRY,
+    FROM,
+    GAP,
+    MISS,
+    MOST_MISSES,
+    TO,
+    TWIN,
+    miss_encoder,
+)
+from gputok.backends.cpu.long_pieces import LongPieces, same_text
 from gputok.backends.cpu.program import Program
 from gputok.models.model import Scratch, new_scratch
 from gputok.models.piece_table import MAX_BYTES, MAX_IDS, NO_KEY, PieceTable
@@ -18,11 +29,13 @@ from gputok.runtime.language import (
     BLOCK,
     I32,
     I64,
+    LOCAL_INTS,
     U8,
     block_has,
     count_bits,
     device,
     load_word,
+    local_ints,
     low_bits,
     lowest_bit,
     outlined,
@@ -32,6 +45,7 @@ from gputok.runtime.language import (
 )
 from gputok.stages.added import AddedTokens
 from gputok.stages.stream import ADDED, EVENT, SKIP, START, Stream
+from gputok.structures.key_index import MISSING
 
 _BATCH = 256
 _BITS_AT_ONCE = 10
@@ -64,6 +78,18 @@ def _list_bits(places: I32, at: int, block: int, bits: int) -> int:
     return stop
 
 
+@device
+def _list_bits_twice(places: I32, others: I32, at: int, block: int, bits: int) -> int:
+    """Like `_list_bits`, and each also goes one cell earlier in `others`."""
+    stop = at + count_bits(bits)
+    while at < stop:
+        for k in range(_BITS_AT_ONCE):
+            places[at + k] = others[at + k - 1] = block + lowest_bit(bits)
+            bits = without_lowest_bit(bits)
+        at += _BITS_AT_ONCE
+    return stop
+
+
 class Pending(NamedTuple):
     """A batch of pieces. An event counts as a piece of one byte, and removed text as none."""
 
@@ -86,8 +112,13 @@ class Pending(NamedTuple):
             while happen:
                 self.events[events] = begun + count_bits(starts & low_bits(lowest_bit(happen)))
                 events, happen = events + 1, without_lowest_bit(happen)
-            begun = _list_bits(self.starts, begun, block, starts)
-            block, ended = block + BLOCK, _list_bits(self.ends, ended, block, ends)
+            if starts == ends and begun == ended + 1:  # Each piece ends where the next starts.
+                begun = _list_bits_twice(self.starts, self.ends, begun, block, starts)
+                ended = begun - 1
+            else:
+                begun = _list_bits(self.starts, begun, block, starts)
+                ended = _list_bits(self.ends, ended, block, ends)
+            block += BLOCK
         return block, begun, ended, events
 
     @outlined
@@ -128,17 +159,32 @@ class Deferred(NamedTuple):
         self.misses[miss + GAP], self.misses[miss + ENTRY] = gap, entry
         caches.long.fetch(entry)
 
+    @device
+    def recall(self, count: int, long: LongPieces, text: U8, scratch: Scratch) -> None:
+        """Gives each miss its cells, and finds those that are in the long cache or have a twin.
+
+        A new name in source code, or in a news story, is likely to come again within a few lines.
+        """
+        misses, base, latest = self.misses, 0, local_ints()  # `latest` has a miss for each hash.
+        for k in range(LOCAL_INTS):
+            latest[k] = MISSING
+        for miss in range(0, MISS * count, MISS):
+            start, stop, entry = misses[miss + FROM], misses[miss + TO], misses[miss + ENTRY]
+            tokens, twin = long.recall(entry, text, start, stop, scratch.ids, base), MISSING
+            if not tokens:
+                hashed = long.number_of(entry) & LOCAL_INTS - 1
+                other, latest[hashed] = latest[hashed], miss
+                is_likely = (other != MISSING) & (misses[max(other, 0) + ENTRY] == entry)
+                if is_likely and same_text(text, start, stop, misses[other + FROM], misses[other + TO]):
+                    twin = latest[hashed] = other
+            misses[miss + BASE], misses[miss + COUNT], misses[miss + TWIN] = base, tokens, twin
+            misses[miss + ENTRY] = _KNOWN if tokens or twin != MISSING else entry
+            base += stop - start
+
     @outlined
     def resolve(self, count: int, model: Any, caches: Caches, stream: Stream, scratch: Scratch) -> None:
-        misses, text, base = self.misses, stream.text, 0
-        for miss in range(0, MISS * count, MISS):
-            start, stop = misses[miss + FROM], misses[miss + TO]
-            misses[miss + BASE] = base
-            misses[miss + COUNT] = caches.long.recall(
-                misses[miss + ENTRY], text, start, stop, scratch.ids, base
-            )
-            misses[miss + ENTRY] = _KNOWN if misses[miss + COUNT] else misses[miss + ENTRY]
-            base += stop - start
+        misses, text = self.misses, stream.text
+        self.recall(count, caches.long, text, scratch)
         model.encode_all(stream, misses, count, scratch)
         for miss in range(0, MISS * count, MISS):
             start, stop, base, tokens = (

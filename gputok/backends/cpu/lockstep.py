@@ -11,16 +11,19 @@ from typing import Any, NamedTuple
 import torch
 
 from gputok.backends.cpu.program import Program
-from gputok.models.bpe import Bpe
+from gputok.backends.cpu.windows import FAILED, WINDOW, merge_in_windows
+from gputok.models.bpe import Bpe, ByteAlphabet
 from gputok.models.merging import LANE_BITS, NO_MERGE, SHORT, gather_live, join_pair
-from gputok.models.model import Scratch
+from gputok.models.model import Scratch, new_scratch
 from gputok.runtime.language import (
     I32,
     I64,
     LOCAL_INTS,
+    U8,
     choose,
     device,
     least_of_64,
+    load_word,
     low_bits,
     outlined,
     prefetch,
@@ -30,10 +33,19 @@ from gputok.structures.key_index import MISSING
 
 MOST_MISSES = 64
 # A miss: its piece, its cells in `scratch`, and the count of its tokens: 0 until it is encoded.
-FROM, TO, BASE, COUNT, GAP, ENTRY, MISS = range(7)
+# Its TWIN is an earlier miss with the same text, or MISSING.
+FROM, TO, BASE, COUNT, GAP, ENTRY, TWIN, MISS = range(8)
 # A lookup: its pair, how far it has got in the tables, and the cell of `keys` that it is for.
 _KEY, _PLACE, _CELL, _LOOKUP = range(4)
 _NO_KEY = NO_MERGE << LANE_BITS
+
+
+@device
+def _take_from_twin(misses: I64, miss: int) -> None:
+    """Shares the tokens of a miss's twin, unless they are provisional."""
+    twin = misses[miss + TWIN]
+    if twin != MISSING and misses[twin + COUNT] > 0:
+        misses[miss + BASE], misses[miss + COUNT] = misses[twin + BASE], misses[twin + COUNT]
 
 
 class OneByOne(NamedTuple):
@@ -42,6 +54,7 @@ class OneByOne(NamedTuple):
     @outlined
     def encode_all(self, stream: Stream, misses: I64, count: int, scratch: Scratch) -> None:
         for miss in range(0, MISS * count, MISS):
+            _take_from_twin(misses, miss)
             if misses[miss + COUNT] == 0:
                 start, stop = misses[miss + FROM], misses[miss + TO]
                 misses[miss + COUNT] = self.model.encode(stream, start, stop, scratch, misses[miss + BASE])
@@ -54,6 +67,11 @@ class Lockstep(NamedTuple):
     alive: I64  # By miss.
     active: I32  # The misses that may still merge.
     wanted: I64  # [lookup, _LOOKUP]
+    window: Scratch
+    # Where each byte is a symbol: [byte, the byte before] holds their `rank << 32 | merged`, or 0 until
+    # it is first needed. That spares a piece's first round, which has a third of its lookups.
+    byte_pairs: I64
+    has_byte_pairs: int
 
     @outlined
     def encode_all(self, stream: Stream, misses: I64, count: int, scratch: Scratch) -> None:
@@ -67,6 +85,7 @@ class Lockstep(NamedTuple):
                 start, base = misses[miss + FROM], misses[miss + BASE]
                 tokens = gather_live(scratch, base, self.alive[number])
                 misses[miss + COUNT] = self.bpe.alphabet.finish(stream.text, start, scratch, base, tokens)
+            _take_from_twin(misses, miss)
 
     @device
     def begin(self, stream: Stream, misses: I64, count: int, scratch: Scratch) -> tuple[int, int]:
@@ -75,7 +94,7 @@ class Lockstep(NamedTuple):
         for number in range(count):
             miss, self.alive[number] = MISS * number, 0
             start, stop, base = misses[miss + FROM], misses[miss + TO], misses[miss + BASE]
-            if misses[miss + COUNT]:
+            if misses[miss + COUNT] or misses[miss + TWIN] != MISSING:
                 continue
             token = bpe.unreachable.exact(text, start, stop)
             if token != MISSING:
@@ -83,17 +102,39 @@ class Lockstep(NamedTuple):
                 continue
             symbols = bpe.alphabet.to_symbols(text, start, stop, scratch, base)
             if symbols > SHORT:
-                symbols = bpe.merges.merge_long(scratch, base, symbols)
-                misses[miss + COUNT] = bpe.alphabet.finish(text, start, scratch, base, symbols)
+                misses[miss + COUNT] = self.encode_long(text, start, stop, scratch, base, symbols)
                 continue
+            row = LOCAL_INTS * number
             for k in range(LOCAL_INTS):
-                self.keys[LOCAL_INTS * number + k] = _NO_KEY
-            for k in range(symbols - 1):
-                lookups = self.ask(
-                    lookups, scratch.ids[base + k], scratch.ids[base + k + 1], LOCAL_INTS * number + k
-                )
+                self.keys[row + k] = _NO_KEY
+            if self.has_byte_pairs and symbols == stop - start:
+                self.recall_byte_pairs(text, start, symbols, scratch, base, row)
+            else:
+                for k in range(symbols - 1):
+                    lookups = self.ask(lookups, scratch.ids[base + k], scratch.ids[base + k + 1], row + k)
             self.alive[number], self.active[active], active = low_bits(symbols), number, active + 1
         return active, lookups
+
+    @device
+    def recall_byte_pairs(
+        self, text: U8, start: int, count: int, scratch: Scratch, base: int, row: int
+    ) -> None:
+        for k in range(count - 1):
+            pair = load_word(text, start + k) & 0xFFFF
+            if not self.byte_pairs[pair]:
+                rank, token = self.bpe.merges.lookup_pair(scratch.ids[base + k], scratch.ids[base + k + 1])
+                self.byte_pairs[pair] = rank << 32 | token
+            result = self.byte_pairs[pair]
+            self.keys[row + k], self.merged[row + k] = result >> 32 << LANE_BITS | k, result
+
+    @outlined
+    def encode_long(self, text: U8, start: int, stop: int, scratch: Scratch, base: int, symbols: int) -> int:
+        bpe = self.bpe
+        count = merge_in_windows(bpe.merges, self.window, scratch, base, symbols)
+        if count == FAILED:
+            bpe.alphabet.to_symbols(text, start, stop, scratch, base)
+            count = bpe.merges.merge_long(scratch, base, symbols)
+        return bpe.alphabet.finish(text, start, scratch, base, count)
 
     @device
     def ask(self, at: int, left: int, right: int, cell: int) -> int:
@@ -146,4 +187,14 @@ def miss_encoder(program: Program, model: Any) -> OneByOne | Lockstep:
     cells = MOST_MISSES * LOCAL_INTS
     keys, merged, active = (program.buffer(size, torch.int32) for size in (cells, cells, MOST_MISSES))
     alive, wanted = (program.buffer(size, torch.int64) for size in (MOST_MISSES, _LOOKUP * cells))
-    return Lockstep(model, keys, merged, alive, active, wanted)
+    window, by_bytes = new_scratch(program.buffer, WINDOW), _has_byte_symbols(model)
+    byte_pairs = program.settings(1 << 16 if by_bytes else 1)
+    return Lockstep(model, keys, merged, alive, active, wanted, window, byte_pairs, by_bytes)
+
+
+def _has_byte_symbols(model: Bpe) -> bool:
+    """Whether a byte has the same symbol wherever it stands in a piece."""
+    if not isinstance(model.alphabet, ByteAlphabet):
+        return False
+    by_place = model.alphabet.ids.numpy().reshape(-1, 0x100)
+    return bool((by_place == by_place[0]).all())

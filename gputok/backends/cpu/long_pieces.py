@@ -29,6 +29,15 @@ def _word(text: U8, at: int, stop: int) -> int:
     return load_word(text, at) & low_bits(8 * (stop - at))
 
 
+@device
+def same_text(text: U8, start: int, stop: int, other: int, other_stop: int) -> bool:
+    if stop - start != other_stop - other:
+        return False
+    while start < stop and _word(text, start, stop) == _word(text, other, other_stop):
+        start, other = start + 8, other + 8
+    return start >= stop
+
+
 class LongPieces(NamedTuple):
     entries: I64
 
@@ -38,6 +47,10 @@ class LongPieces(NamedTuple):
         for at in range(start, min(stop, start + MAX_LONG_BYTES), 8):
             mixed = wrapping_mul(mixed ^ shift_right(mixed, 32) ^ _word(text, at, stop), 0x5851F42D4C957F2D)
         return _ENTRY * shift_right(mixed, 64 - _BITS)
+
+    @device
+    def number_of(self, entry: int) -> int:
+        return entry // _ENTRY
 
     @device
     def fetch(self, entry: int) -> None:

@@ -74,7 +74,7 @@ class PairScanner(NamedTuple):
 class PairMatcher(NamedTuple):
     ascii_symbols: U8
     symbols: CharTable
-    symbol_count: int
+    symbol_count: U8  # One byte, which lets the compiler multiply in narrow lanes.
     backward: PairScanner
     forward: PairScanner  # Its output is the verdicts on both bytes.
 
@@ -99,8 +99,9 @@ def match_pairs(
     length = stream.length()
     count = length + 1 >> 1
     matcher.classify(stream, singles, length)
+    symbol_count = matcher.symbol_count[0]
     for k in range(count):
-        pairs[k] = (pairs[k] & 0xFF) * matcher.symbol_count + (pairs[k] >> 8)
+        pairs[k] = (pairs[k] & 0xFF) * symbol_count + (pairs[k] >> 8 & 0xFF)
     matcher.backward.scan_all(pairs, answers, count - 1, count, -1)
     matcher.forward.scan_all(answers, pairs, 0, count, 1)
     for block in range(0, length, LANES):
@@ -126,7 +127,7 @@ def build_pair_matcher(matcher: Matcher) -> PairMatcher | None:
     return PairMatcher(
         ascii_symbols=table(matcher.symbols.values.numpy()[:0x80], np.uint8),
         symbols=matcher.symbols,
-        symbol_count=len(used),
+        symbol_count=table([len(used)], np.uint8),
         backward=_scanner(behind, numbers.reshape(behind.shape)),
         forward=_scanner(ahead, left_verdicts | right_verdicts << 8),
     )

@@ -9,8 +9,12 @@ stop between two plain bytes, so the rule sees both sides of whatever it is give
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from gputok.backends.cpu.program import Program
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import (
+    BLOCK,
     I64,
     LANES,
     U8,
@@ -19,17 +23,38 @@ from gputok.runtime.language import (
     load_word,
     low_bits,
     lowest_bit,
+    outlined,
+    pick,
     set_lanes,
     store_lanes,
     store_word,
     translate,
+    without_lowest_bit,
 )
 from gputok.stages import utf8
 from gputok.stages.rewrite import SLOW, next_restart, run_rule
 from gputok.stages.stream import Stream
 from gputok.structures.char_table import CharTable
+from gputok.structures.tensors import table
 
 _WORTHWHILE = 16  # Plain bytes in a row.
+_TRIAL = 16  # Shortcuts are taken a byte at a time until so many suggest a long run.
+
+
+class Unchanged(NamedTuple):
+    """1 for each byte whose shortcut is the byte itself."""
+
+    ascii: U8
+    others: U8  # By the low seven bits.
+
+    @device
+    def lanes(self, source: Stream, at: int) -> int:
+        """A bit for each such byte that has no mark."""
+        text = load_lanes(source.text, at)
+        same = translate(self.ascii, text)
+        if set_lanes(text & 0x80):
+            same = pick(text & 0x80, translate(self.others, text & 0x7F), same)
+        return _plain_lanes(same, source, at)
 
 
 class WordJob(NamedTuple):
@@ -38,6 +63,7 @@ class WordJob(NamedTuple):
     source: Stream
     target: Stream
     limit: int
+    unchanged: Unchanged
 
     @device
     def put(self, out: int, word: int, size: int, mark: int, origin: int) -> int:
@@ -57,6 +83,7 @@ class WordJob(NamedTuple):
     def take_shortcuts(self, shortcuts: I64, at: int, stop: int, out: int) -> tuple[int, int]:
         source, target = self.source, self.target
         stop = at if target.aligned else min(stop, at + (self.limit - out - 8 >> 2))
+        trial_end = at + _TRIAL
         while at < stop:
             shortcut = shortcuts[source.text[at]]
             if shortcut == SLOW or source.marks[at]:
@@ -64,8 +91,30 @@ class WordJob(NamedTuple):
             store_word(target.text, out, shortcut >> 8)
             store_word(target.marks, out, 0)
             at, out = at + 1, out + (shortcut & 0xFF)
+            if at == trial_end:
+                at, out = self.take_many_shortcuts(shortcuts, at, stop, out)
         while utf8.is_continuation(source.text[at]):  # It ran out of room within a character.
             at, out = at - 1, out - 1
+        return at, out
+
+    @outlined
+    def take_many_shortcuts(self, shortcuts: I64, at: int, stop: int, out: int) -> tuple[int, int]:
+        """Goes from one byte that changes to the next, and copies those between as a vector."""
+        source, target = self.source, self.target
+        while at + BLOCK <= stop:
+            same = self.unchanged.lanes(source, at) | self.unchanged.lanes(source, at + LANES) << LANES
+            block, visits = at, ~same | 1 << LANES - 1 | -1 << BLOCK - 1  # No step is longer than a vector.
+            while visits:
+                store_lanes(target.text, out, load_lanes(source.text, at))
+                store_lanes(target.marks, out, 0)
+                following, visits = block + lowest_bit(visits), without_lowest_bit(visits)
+                at, out = following, out + following - at
+                shortcut = shortcuts[source.text[at]]
+                if shortcut == SLOW or source.marks[at]:
+                    return at, out
+                store_word(target.text, out, shortcut >> 8)
+                store_word(target.marks, out, 0)
+                at, out = at + 1, out + (shortcut & 0xFF)
         return at, out
 
     @device
@@ -131,11 +180,19 @@ def _map_plain_run(ascii_map: U8, job: WordJob, at: int, out: int) -> tuple[int,
 
 
 @Kernel
-def rewrite_stream(item: int, rule: Any, source: Stream, target: Stream) -> None:
-    job, length, at, out = WordJob(source, target, target.capacity), source.length(), 0, 0
+def rewrite_stream(item: int, rule: Any, unchanged: Unchanged, source: Stream, target: Stream) -> None:
+    job, length, at, out = WordJob(source, target, target.capacity, unchanged), source.length(), 0, 0
     while at < length:
         plain = length if source.aligned else _next_plain_run(rule.ascii_map, source, at, length)
         at, out = run_rule(rule, job, at, next_restart(rule, source, min(plain + 1, length), length), out)
         if at < length:
             at, out = _map_plain_run(rule.ascii_map, job, at, out)
     target.set_length(out)
+
+
+def add_rewrite(program: Program, rule: Any, source: Stream, target: Stream) -> None:
+    same = np.zeros(0x100, bool)
+    if hasattr(rule, "shortcuts"):
+        same = rule.shortcuts.numpy() == np.arange(0x100) << 8 | 1
+    unchanged = Unchanged(table(same[:0x80], np.uint8), table(same[0x80:], np.uint8))
+    program.add(rewrite_stream, rule, unchanged, source, target)

@@ -63,10 +63,15 @@ class Workspace:
 
     def run(self, chunk: Chunk, request: Request) -> int:
         """Returns the run's status."""
-        call, rows = self._call, chunk.rows
-        call[TABLE], call[TRUST] = rows.table.data_ptr(), rows.trust
-        call[FIRST_ROW], call[STOP_ROW], self._mode[0] = chunk.first, chunk.stop, request.specials
         if request.sampling is not None:
             self._random.numpy()[:] = random_settings(request.sampling, request.seed, chunk.position())
+        rows = chunk.rows
+        return self.run_rows(rows.table.data_ptr(), chunk.first, chunk.stop, rows.trust, request.specials)
+
+    def run_rows(self, table: int, first: int, stop: int, trust: int, specials: int) -> int:
+        """`table` is the address of a table of host rows."""
+        call = self._call
+        call[TABLE], call[FIRST_ROW], call[STOP_ROW], call[TRUST] = table, first, stop, trust
+        self._mode[0] = specials
         self._run()
         return self._state[STATUS]
