@@ -59,6 +59,10 @@ def _single_calls(data: Path, name: str):
     times = medians(lambda: tok(next(ours)), lambda: wrapped(next(theirs), return_tensors="pt"), rounds=3000)
     yield row("one short string to tensors, µs", *(1e6 * t for t in times), "transformers")
 
+    ours, theirs = iter(messages[3000:]), iter(messages[3000:])
+    times = medians(lambda: tok.encode(next(ours)), lambda: reference.encode(next(theirs)).ids, rounds=3000)
+    yield row("one short string to a list, µs", *(1e6 * t for t in times), "tokenizers 0.23")
+
     warm, texts = corpus(data, "english")
     tok.encode_batch(warm)
     whole = "\n".join(texts)

@@ -10,11 +10,12 @@ from gputok.stages.added import Finder, take_tokens
 from gputok.stages.stream import Stream
 from gputok.structures.tensors import table
 
-_RANGES = 3
+_MOST_RANGES = 8
 
 
 class RangeSearch(NamedTuple):
-    ranges: I32  # _RANGES pairs of low and high, which cover every token's first byte.
+    ranges: I32  # Pairs of low and high, which cover every token's first byte.
+    range_count: int
 
     @device
     def next_candidate(self, stream: Stream, at: int, stop: int) -> int:
@@ -22,7 +23,7 @@ class RangeSearch(NamedTuple):
         wanted = -1 << at - block
         while block < stop:
             candidates = 0
-            for k in range(0, 2 * _RANGES, 2):
+            for k in range(0, 2 * self.range_count, 2):
                 candidates |= block_between(stream.text, block, self.ranges[k], self.ranges[k + 1])
             if candidates & wanted:
                 return block + lowest_bit(candidates & wanted)
@@ -40,7 +41,7 @@ def find_added(
 def build_range_search(finder: Finder) -> RangeSearch:
     """The ranges part at the widest gaps between first bytes."""
     values = np.flatnonzero(finder.first_bytes.numpy())
-    gaps = np.sort(np.argsort(-np.diff(values), kind="stable")[: _RANGES - 1] + 1)
-    return RangeSearch(
-        table(([(group[0], group[-1]) for group in np.split(values, gaps)] * _RANGES)[:_RANGES])
-    )
+    steps = np.diff(values)
+    widest = np.argsort(-steps, kind="stable")[: _MOST_RANGES - 1]
+    groups = np.split(values, np.sort(widest[steps[widest] > 1]) + 1)
+    return RangeSearch(table([(group[0], group[-1]) for group in groups]), len(groups))

@@ -8,19 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gputok.backends.cpu.lockstep import (
-    BASE,
-    COUNT,
-    ENTRY,
-    FROM,
-    GAP,
-    MISS,
-    MOST_MISSES,
-    TO,
-    TWIN,
-    miss_encoder,
-)
+from gputok.backends.cpu.lockstep import miss_encoder
 from gputok.backends.cpu.long_pieces import LongPieces, same_text
+from gputok.backends.cpu.misses import BASE, COUNT, ENTRY, FROM, GAP, MISS, MOST_MISSES, TO, TWIN
 from gputok.backends.cpu.program import Program
 from gputok.models.model import Scratch, new_scratch
 from gputok.models.piece_table import MAX_BYTES, MAX_IDS, NO_KEY, PieceTable

@@ -1,140 +1,142 @@
-"""How a CPU thread encodes the pieces that its caches lack: many at a time.
-
-    encode_all(stream, misses, count, scratch)
+"""Encodes a batch of misses by BPE.
 
 A merge waits for a lookup, which waits for memory, and the next merge waits for that. So BPE takes
 all its pieces a merge at a time, and does each round's lookups in one loop, where they overlap.
+Each piece has a row of cells for that. A longer one goes through it in windows: see windows.py.
 """
 
 from typing import Any, NamedTuple
 
 import torch
 
+from gputok.backends.cpu.misses import (
+    BASE,
+    COUNT,
+    FROM,
+    MISS,
+    MOST_MISSES,
+    TO,
+    TWIN,
+    OneByOne,
+    take_from_twin,
+)
 from gputok.backends.cpu.program import Program
 from gputok.backends.cpu.windows import FAILED, WINDOW, merge_in_windows
 from gputok.models.bpe import Bpe, ByteAlphabet
-from gputok.models.merging import LANE_BITS, NO_MERGE, SHORT, gather_live, join_pair
+from gputok.models.merging import LANE_BITS, NO_MERGE, SHORT
 from gputok.models.model import Scratch, new_scratch
 from gputok.runtime.language import (
     I32,
     I64,
     LOCAL_INTS,
     U8,
-    choose,
     device,
+    highest_bit,
     least_of_64,
     load_word,
     low_bits,
+    lowest_bit,
     outlined,
     prefetch,
+    without_lowest_bit,
 )
 from gputok.stages.stream import Stream
 from gputok.structures.key_index import MISSING
 
-MOST_MISSES = 64
-# A miss: its piece, its cells in `scratch`, and the count of its tokens: 0 until it is encoded.
-# Its TWIN is an earlier miss with the same text, or MISSING.
-FROM, TO, BASE, COUNT, GAP, ENTRY, TWIN, MISS = range(8)
 # A lookup: its pair, how far it has got in the tables, and the cell of `keys` that it is for.
 _KEY, _PLACE, _CELL, _LOOKUP = range(4)
+# A piece's progress: its count of symbols, where its window starts among them, the tokens that it has
+# so far, and where in the window the token that overlaps the last window must end.
+_SYMBOLS, _AT, _DONE, _OVERLAP, _PROGRESS = range(5)
 _NO_KEY = NO_MERGE << LANE_BITS
-
-
-@device
-def _take_from_twin(misses: I64, miss: int) -> None:
-    """Shares the tokens of a miss's twin, unless they are provisional."""
-    twin = misses[miss + TWIN]
-    if twin != MISSING and misses[twin + COUNT] > 0:
-        misses[miss + BASE], misses[miss + COUNT] = misses[twin + BASE], misses[twin + COUNT]
-
-
-class OneByOne(NamedTuple):
-    model: Any
-
-    @outlined
-    def encode_all(self, stream: Stream, misses: I64, count: int, scratch: Scratch) -> None:
-        for miss in range(0, MISS * count, MISS):
-            _take_from_twin(misses, miss)
-            if misses[miss + COUNT] == 0:
-                start, stop = misses[miss + FROM], misses[miss + TO]
-                misses[miss + COUNT] = self.model.encode(stream, start, stop, scratch, misses[miss + BASE])
+_MARGIN = 10  # Tokens that end so few symbols from a window's end are not kept.
 
 
 class Lockstep(NamedTuple):
     bpe: Bpe
-    keys: I32  # [miss, LOCAL_INTS], as in `Merges.merge_short`; and so is `merged`.
+    tokens: I32  # [miss, LOCAL_INTS]: a token lies in the cell of its first symbol.
+    keys: I32  # Likewise, as in `Merges.merge_short`; and so is `merged`.
     merged: I32
-    alive: I64  # By miss.
-    active: I32  # The misses that may still merge.
+    alive: I64  # By miss: a bit for each cell that holds a token, and one for the window's end.
+    progress: I32  # [miss, _PROGRESS]
+    waiting: I32  # The misses that have a window to go.
+    active: I32  # Those that may still merge within it.
     wanted: I64  # [lookup, _LOOKUP]
     window: Scratch
     # Where each byte is a symbol: [byte, the byte before] holds their `rank << 32 | merged`, or 0 until
-    # it is first needed. That spares a piece's first round, which has a third of its lookups.
+    # it is first needed. That spares a window's first round, which has a third of its lookups.
     byte_pairs: I64
     has_byte_pairs: int
 
     @outlined
     def encode_all(self, stream: Stream, misses: I64, count: int, scratch: Scratch) -> None:
-        active, lookups = self.begin(stream, misses, count, scratch)
-        while active:
-            self.answer(lookups)
-            active, lookups = self.advance(misses, active, scratch)
-        for number in range(count):
-            miss = MISS * number
-            if self.alive[number]:
-                start, base = misses[miss + FROM], misses[miss + BASE]
-                tokens = gather_live(scratch, base, self.alive[number])
-                misses[miss + COUNT] = self.bpe.alphabet.finish(stream.text, start, scratch, base, tokens)
-            _take_from_twin(misses, miss)
+        text = stream.text
+        waiting = self.begin(text, misses, count, scratch)
+        while waiting:
+            lookups = 0
+            for k in range(waiting):
+                self.active[k] = self.waiting[k]
+                lookups = self.open_window(self.waiting[k], text, misses, scratch, lookups)
+            active = waiting
+            while active:
+                self.answer(lookups)
+                active, lookups = self.advance(active)
+            unfinished = 0
+            for k in range(waiting):
+                number = self.waiting[unfinished] = self.waiting[k]
+                unfinished += self.close_window(number, text, misses, scratch)
+            waiting = unfinished
+        for miss in range(0, MISS * count, MISS):
+            take_from_twin(misses, miss)
 
     @device
-    def begin(self, stream: Stream, misses: I64, count: int, scratch: Scratch) -> tuple[int, int]:
-        """Turns each piece into symbols, and asks for all its pairs. A long one is merged here and now."""
-        bpe, text, active, lookups = self.bpe, stream.text, 0, 0
+    def begin(self, text: U8, misses: I64, count: int, scratch: Scratch) -> int:
+        """Turns each piece into symbols, and returns how many pieces wait to be merged."""
+        waiting = 0
         for number in range(count):
-            miss, self.alive[number] = MISS * number, 0
+            miss, state = MISS * number, _PROGRESS * number
             start, stop, base = misses[miss + FROM], misses[miss + TO], misses[miss + BASE]
             if misses[miss + COUNT] or misses[miss + TWIN] != MISSING:
                 continue
-            token = bpe.unreachable.exact(text, start, stop)
+            token = self.bpe.unreachable.exact(text, start, stop)
             if token != MISSING:
                 misses[miss + COUNT] = scratch.push(base, token, stop) - base
-                continue
-            symbols = bpe.alphabet.to_symbols(text, start, stop, scratch, base)
-            if symbols > SHORT:
-                misses[miss + COUNT] = self.encode_long(text, start, stop, scratch, base, symbols)
-                continue
-            row = LOCAL_INTS * number
-            for k in range(LOCAL_INTS):
-                self.keys[row + k] = _NO_KEY
-            if self.has_byte_pairs and symbols == stop - start:
-                self.recall_byte_pairs(text, start, symbols, scratch, base, row)
+            elif stop - start > WINDOW:
+                misses[miss + COUNT] = self.encode_alone(text, start, stop, scratch, base)
             else:
-                for k in range(symbols - 1):
-                    lookups = self.ask(lookups, scratch.ids[base + k], scratch.ids[base + k + 1], row + k)
-            self.alive[number], self.active[active], active = low_bits(symbols), number, active + 1
-        return active, lookups
+                symbols = self.bpe.alphabet.to_symbols(text, start, stop, scratch, base)
+                self.progress[state + _SYMBOLS] = symbols
+                self.progress[state + _AT] = self.progress[state + _DONE] = 0
+                self.waiting[waiting] = number
+                waiting += symbols > 0
+        return waiting
 
     @device
-    def recall_byte_pairs(
-        self, text: U8, start: int, count: int, scratch: Scratch, base: int, row: int
-    ) -> None:
-        for k in range(count - 1):
-            pair = load_word(text, start + k) & 0xFFFF
-            if not self.byte_pairs[pair]:
-                rank, token = self.bpe.merges.lookup_pair(scratch.ids[base + k], scratch.ids[base + k + 1])
-                self.byte_pairs[pair] = rank << 32 | token
-            result = self.byte_pairs[pair]
-            self.keys[row + k], self.merged[row + k] = result >> 32 << LANE_BITS | k, result
+    def open_window(self, number: int, text: U8, misses: I64, scratch: Scratch, lookups: int) -> int:
+        """Fills a piece's row, and asks for all its pairs."""
+        miss, row, at = MISS * number, LOCAL_INTS * number, self.progress[_PROGRESS * number + _AT]
+        symbols, start = self.progress[_PROGRESS * number + _SYMBOLS], misses[miss + FROM]
+        size, first = min(symbols - at, SHORT), misses[miss + BASE] + at
+        by_bytes = self.has_byte_pairs and symbols == misses[miss + TO] - start
+        for k in range(LOCAL_INTS):
+            self.keys[row + k] = _NO_KEY
+        self.alive[number], self.tokens[row] = low_bits(size + 1), scratch.ids[first]
+        for k in range(size - 1):
+            left = scratch.ids[first + k]
+            right = self.tokens[row + k + 1] = scratch.ids[first + k + 1]
+            if by_bytes:
+                result = self.byte_pair(load_word(text, start + at + k) & 0xFFFF, left, right)
+                self.keys[row + k], self.merged[row + k] = result >> 32 << LANE_BITS | k, result
+            else:
+                lookups = self.ask(lookups, left, right, row + k)
+        return lookups
 
-    @outlined
-    def encode_long(self, text: U8, start: int, stop: int, scratch: Scratch, base: int, symbols: int) -> int:
-        bpe = self.bpe
-        count = merge_in_windows(bpe.merges, self.window, scratch, base, symbols)
-        if count == FAILED:
-            bpe.alphabet.to_symbols(text, start, stop, scratch, base)
-            count = bpe.merges.merge_long(scratch, base, symbols)
-        return bpe.alphabet.finish(text, start, scratch, base, count)
+    @device
+    def byte_pair(self, pair: int, left: int, right: int) -> int:
+        if not self.byte_pairs[pair]:
+            rank, token = self.bpe.merges.lookup_pair(left, right)
+            self.byte_pairs[pair] = rank << 32 | token
+        return self.byte_pairs[pair]
 
     @device
     def ask(self, at: int, left: int, right: int, cell: int) -> int:
@@ -157,8 +159,8 @@ class Lockstep(NamedTuple):
             self.keys[cell] = rank << LANE_BITS | cell & LOCAL_INTS - 1
 
     @device
-    def advance(self, misses: I64, active: int, scratch: Scratch) -> tuple[int, int]:
-        """Makes one merge in each piece that has one, and asks for the pairs on either side."""
+    def advance(self, active: int) -> tuple[int, int]:
+        """Makes one merge in each row that has one, and asks for the pairs on either side."""
         going = lookups = 0
         for k in range(active):
             number = self.active[k]
@@ -167,29 +169,76 @@ class Lockstep(NamedTuple):
             going += best < _NO_KEY
         for k in range(going):
             cell = self.active[k]
-            number, at = cell >> LANE_BITS, cell & LOCAL_INTS - 1
-            base, row, token = misses[MISS * number + BASE], cell - at, self.merged[cell]
-            self.alive[number], previous, right, following = join_pair(
-                scratch, base, self.alive[number], at, token
-            )
-            self.keys[cell] = self.keys[row + right] = _NO_KEY
-            self.active[k], has_previous, has_following = number, previous >= 0, following <= SHORT
-            asked = self.ask(lookups, scratch.ids[base + max(previous, 0)], token, row + previous)
-            lookups = choose(has_previous, asked, lookups)
-            asked = self.ask(lookups, token, scratch.ids[base + choose(has_following, following, 0)], cell)
-            lookups = choose(has_following, asked, lookups)
+            number, row, at = cell >> LANE_BITS, cell & -LOCAL_INTS, cell & LOCAL_INTS - 1
+            below, above = self.alive[number] & ~(-1 << at), self.alive[number] & -2 << at
+            absorbed, beyond = lowest_bit(above), without_lowest_bit(above)
+            self.alive[number] ^= 1 << absorbed
+            self.keys[cell] = self.keys[row + absorbed] = _NO_KEY
+            token = self.tokens[cell] = self.merged[cell]
+            # Both lookups are written down, but one that has no neighbour is written over by the next.
+            previous = row + highest_bit(below | 1)
+            self.ask(lookups, self.tokens[previous], token, previous)
+            lookups += _LOOKUP * (below != 0)
+            self.ask(lookups, token, self.tokens[row + lowest_bit(beyond)], cell)
+            self.active[k], lookups = number, lookups + _LOOKUP * (without_lowest_bit(beyond) != 0)
         return going, lookups
+
+    @device
+    def close_window(self, number: int, text: U8, misses: I64, scratch: Scratch) -> bool:
+        """Keeps the tokens that are certain, and returns whether the piece needs another window."""
+        miss, state, row, bounds = MISS * number, _PROGRESS * number, LOCAL_INTS * number, self.alive[number]
+        start, base, at = misses[miss + FROM], misses[miss + BASE], self.progress[state + _AT]
+        agrees = at == 0 or lowest_bit(bounds & -2) == self.progress[state + _OVERLAP]
+        goes_on = self.progress[state + _SYMBOLS] - at > SHORT
+        if goes_on:
+            bounds &= low_bits(SHORT - _MARGIN)
+            overlap_end = highest_bit(bounds)
+            bounds ^= 1 << overlap_end
+            self.progress[state + _AT] = at + highest_bit(bounds)
+            self.progress[state + _OVERLAP] = overlap_end - highest_bit(bounds)
+        if not agrees or not bounds & -2:
+            misses[miss + COUNT] = self.encode_alone(text, start, misses[miss + TO], scratch, base)
+            return False
+        out, cell, bounds = base + self.progress[state + _DONE], 0, bounds & -2
+        while bounds:
+            end, bounds = lowest_bit(bounds), without_lowest_bit(bounds)
+            out, cell = scratch.push(out, self.tokens[row + cell], scratch.ends[base + at + end - 1]), end
+        self.progress[state + _DONE] = out - base
+        if not goes_on:
+            misses[miss + COUNT] = self.bpe.alphabet.finish(text, start, scratch, base, out - base)
+        return goes_on
+
+    @outlined
+    def encode_alone(self, text: U8, start: int, stop: int, scratch: Scratch, base: int) -> int:
+        """For a very long piece, or one whose tokens are too long for a row's windows."""
+        bpe, count, attempts = self.bpe, FAILED, 0
+        while count == FAILED:
+            count, attempts = bpe.alphabet.to_symbols(text, start, stop, scratch, base), attempts + 1
+            if count > WINDOW and attempts == 1:
+                count = merge_in_windows(bpe.merges, self.window, scratch, base, count)
+            elif count > 1:
+                count = bpe.merges.merge_long(scratch, base, count)
+        return bpe.alphabet.finish(text, start, scratch, base, count)
 
 
 def miss_encoder(program: Program, model: Any) -> OneByOne | Lockstep:
     if not isinstance(model, Bpe):
         return OneByOne(model)
-    cells = MOST_MISSES * LOCAL_INTS
-    keys, merged, active = (program.buffer(size, torch.int32) for size in (cells, cells, MOST_MISSES))
-    alive, wanted = (program.buffer(size, torch.int64) for size in (MOST_MISSES, _LOOKUP * cells))
-    window, by_bytes = new_scratch(program.buffer, WINDOW), _has_byte_symbols(model)
-    byte_pairs = program.settings(1 << 16 if by_bytes else 1)
-    return Lockstep(model, keys, merged, alive, active, wanted, window, byte_pairs, by_bytes)
+    cells, by_bytes = MOST_MISSES * LOCAL_INTS, _has_byte_symbols(model)
+    return Lockstep(
+        bpe=model,
+        tokens=program.buffer(cells, torch.int32),
+        keys=program.buffer(cells, torch.int32),
+        merged=program.buffer(cells, torch.int32),
+        alive=program.buffer(MOST_MISSES, torch.int64),
+        progress=program.buffer(_PROGRESS * MOST_MISSES, torch.int32),
+        waiting=program.buffer(MOST_MISSES, torch.int32),
+        active=program.buffer(MOST_MISSES, torch.int32),
+        wanted=program.buffer(_LOOKUP * cells, torch.int64),
+        window=new_scratch(program.buffer, WINDOW),
+        byte_pairs=program.settings(1 << 16 if by_bytes else 1),
+        has_byte_pairs=by_bytes,
+    )
 
 
 def _has_byte_symbols(model: Bpe) -> bool:
