@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gputok.backends.cpu.char_values import values_of
 from gputok.backends.cpu.program import Program
 from gputok.backends.cpu.rewrite import add_rewrite
 from gputok.runtime.kernel import Kernel
@@ -152,13 +151,13 @@ def checked_rules(stages: Sequence[Any]) -> CheckedRules | None:
 
 @functools.lru_cache(maxsize=8)
 def _order_check(reorder: Reorder) -> QuickCheck:
-    return _build_check(values_of(reorder.properties) & _CLASS)
+    return _build_check(reorder.properties.expanded() & _CLASS)
 
 
 @functools.lru_cache(maxsize=8)
 def _composition_check(decompose: CharMap, compose: Compose) -> QuickCheck | None:
     """None if an earlier step, fused with the decomposition, adds a prefix or changes ASCII."""
-    entries, kinds = values_of(decompose.entries), values_of(compose.properties)
+    entries, kinds = decompose.entries.expanded(), compose.properties.expanded()
     offsets, texts = decompose.offsets.tolist(), decompose.texts.numpy().tobytes()
     if offsets[1] or entries[:0x80].any():
         return None

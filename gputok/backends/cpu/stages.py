@@ -7,11 +7,11 @@ import torch
 
 from gputok.backends.cpu.added import build_range_search, find_added
 from gputok.backends.cpu.fragments import build_byte_fragmenter, cut_fragments
-from gputok.backends.cpu.fusing import fuse_matchers
 from gputok.backends.cpu.match_pairs import build_pair_matcher, match_pairs
 from gputok.backends.cpu.program import Program
 from gputok.backends.cpu.quick_check import CheckedRules, checked_rules
 from gputok.backends.cpu.rewrite import add_rewrite
+from gputok.compile.fusing import fuse_matchers
 from gputok.compile.plan import Stage
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import I32

@@ -1,4 +1,5 @@
 import random
+from itertools import pairwise
 
 import pytest
 import tokenizers
@@ -41,7 +42,7 @@ def test_tokens_that_are_longer_than_a_window():
 def test_a_piece_whose_last_symbol_decides_its_first_token(size):
     """Each pair outranks the one before it, so windows pair the letters up from their own ends."""
     letters = [chr(0x4E00 + k) for k in range(size + 1)]
-    merges = list(zip(letters, letters[1:]))[::-1]
+    merges = list(pairwise(letters))[::-1]
     assert_same_ids(bpe_of(letters, merges), ["".join(letters), "".join(letters[:-1])])
 
 

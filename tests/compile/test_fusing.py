@@ -3,7 +3,7 @@ import random
 import pytest
 from tokenizers import Regex, pre_tokenizers
 
-from gputok.backends.cpu.fusing import fuse_matchers
+from gputok.compile.fusing import fuse_matchers
 from gputok.spec import Pattern
 from gputok.stages.match import build_matcher
 from tests import trained
