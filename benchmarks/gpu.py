@@ -1,84 +1,92 @@
-"""What the CUDA schedule costs: counted anywhere, and timed where there is a GPU."""
+"""What the CUDA back end costs: estimated anywhere, and timed where there is a GPU."""
 
+import functools
 from pathlib import Path
 
 import torch
-from gputok.runtime.schedule import CheckedSchedule
 
+from benchmarks import gpu_model
 from benchmarks.calls import load, medians
-from benchmarks.data import corpus, long_runs, megabytes
-from benchmarks.kernels import label, on_schedule
-from benchmarks.ptx import assemble, find_ptxas
+from benchmarks.data import corpus, long_runs, megabytes, tokenizer_bytes
 from benchmarks.report import Table
 from gputok import Text
+from tools.simulated_gpu import simulated
 
 FIXED = {"padding": "max_length", "max_length": 128}
+_CORPORA = ("english", "python", "multilingual")
+_LONG_RUN = 1 << 16
 
 
-def counts(data: Path, names) -> dict[str, Table]:
-    """From the CUDA schedule run on the CPU. A work item's length is its memory accesses."""
-    calls, stages, runs = [], {}, []
-    english = Text.from_strings(corpus(data, "english")[1][:128])
+def estimates(data: Path, names) -> dict[str, Table]:
+    """From the real PTX, run in the simulator."""
+    rows, runs, messages = [], [], corpus(data, "chat")[1][:64]
     for name in names:
-        tok = on_schedule(load(data, name), schedule := CheckedSchedule())
-        tok(english, **FIXED)
-        fixed, schedule.events[:] = list(schedule.events), []
-        tok(english)
-        scratch = tok._encoder.engine.plain._idle[-1][1].program.scratch_bytes
-        calls.append(
+        content = tokenizer_bytes(data, name)
+        tok = load(data, name)
+        found = {
+            text: gpu_model.measure(tok, content, messages + corpus(data, text)[1]).figures
+            for text in _CORPORA
+        }
+        if not all(figures["exact"] for figures in found.values()):
+            raise SystemExit(f"The PTX gave wrong ids for {name}: {found}")
+        rows.append(
             {
                 "tokenizer": name,
-                "launches": len(fixed),
-                "read-backs, fixed shape": sum(event.name == "read back" for event in fixed),
-                "read-backs, otherwise": sum(event.name == "read back" for event in schedule.events),
-                "scratch bytes a byte": scratch / len(english.data),
+                **{f"{text}, GB/s": figures["gb_per_s"] for text, figures in found.items()},
+                "64 messages, µs": found["english"]["batch_us"],
+                "launches": found["english"]["launches"],
+                "scratch bytes a byte": max(figures["scratch_per_byte"] for figures in found.values()),
             }
         )
-        for event in (event for event in fixed if event.kernel):
-            usage = assemble(event.kernel.ptx(event.signature))._asdict() if find_ptxas() else {}
-            row = stages.setdefault(stage := label(event.name, event.signature[1:]), {"kernel": stage})
-            row |= {
-                key: max(value, row.get(key, 0))
-                for key, value in (usage | {"longest item": event.longest}).items()
-            }
-        runs.append({"tokenizer": name})
-        for kind, text in long_runs(10**6).items():
-            schedule.events.clear()
-            tok.encode_batch("so " + text)
-            worst = max(schedule.events, key=lambda event: event.longest)
-            runs[-1][kind] = f"{worst.longest / 1000:,.0f} {label(worst.name, worst.signature[1:])}"
+        twin = simulated(tok, check_races=False)
+        runs.append(
+            {"tokenizer": name, **{k: _one_run(twin, text) for k, text in long_runs(_LONG_RUN).items()}}
+        )
     return {
-        "launches": Table("A call on English, counted without a GPU", calls),
-        "stages": Table(
-            "Each kernel on English, the most over all tokenizers: for sm_90, and in memory accesses",
-            list(stages.values()),
-        ),
-        "long items": Table(
-            "The longest work item for 1 MB with no word boundary, in thousands of accesses", runs
-        ),
+        "estimates": Table("ESTIMATES for an H100, from the simulator", rows),
+        "long runs": Table("ESTIMATED milliseconds for 64 KiB with no word boundary", runs),
     }
 
 
-def on_device(data: Path, names) -> Table:
+def _one_run(twin, text: str) -> float:
+    costs, _ = gpu_model.costs_of(twin, functools.partial(twin.encode_batch, "so " + text))
+    return 1e3 * sum(cost.estimate().seconds for cost in costs)
+
+
+def on_device(data: Path, names) -> dict[str, Table]:
     """The GPU's piece table does not learn, so repeating a text is fair here."""
-    texts, rows = corpus(data, "english")[1] * 8, []
-    resident, size = Text.from_strings(texts).to("cuda"), megabytes(texts) / 1e3
-    batch = Text.from_strings([text[:500] for text in texts[:64]]).to("cuda")
+    rows, kernels = [], []
+    messages = corpus(data, "chat")[1][:64]
+    batch = Text.from_strings(messages).to("cuda")
     for name in names:
-        tok = load(data, name, "cuda")
-        assert torch.equal(tok.encode_batch(resident).ids.cpu(), tok.to("cpu").encode_batch(texts).ids)
+        tok, row = load(data, name, "cuda"), {"tokenizer": name}
+        encode = functools.partial(tok.encode_batch, dtype=torch.int32)
+        for text in _CORPORA:
+            texts = corpus(data, text)[1]
+            texts *= round(gpu_model.LARGE / 1e6 / megabytes(texts))
+            resident, size = Text.from_strings(texts).to("cuda"), megabytes(texts) / 1e3
+            if not torch.equal(encode(resident).ids.cpu(), tok.to("cpu").encode_batch(texts).ids.int()):
+                raise SystemExit(f"The GPU gave other ids than the CPU for {name} on {text}.")
+            row[f"{text}, GB/s"] = size / _seconds(encode, resident)
+            if text == "english":
+                row["english from strings, GB/s"] = size / _seconds(encode, texts)
+                kernels.append({"tokenizer": name, **_kernel_times(encode, resident)})
+        row["64 messages, µs"] = 1e6 * _seconds(tok, batch, **FIXED)
+        row["from strings, µs"] = 1e6 * _seconds(tok, messages, **FIXED)
+        rows.append(row)
+    device = torch.cuda.get_device_name()
+    return {
+        "gpu": Table(f"Measured on {device}", rows),
+        "gpu kernels": Table(f"Microseconds in each kernel for 64 MB of English, on {device}", kernels),
+    }
 
-        def timed(work):
-            return medians(lambda: (work(), torch.cuda.synchronize()), rounds=9)[0]
 
-        row = {
-            "tokenizer": name,
-            "text on the device, GB/s": size
-            / timed(lambda tok=tok: tok.encode_batch(resident, dtype=torch.int32)),
-            "from list[str], GB/s": size / timed(lambda tok=tok: tok.encode_batch(texts, dtype=torch.int32)),
-            "64 by 128, µs": 1e6 * timed(lambda tok=tok: tok(batch, **FIXED)),
-        }
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            tok(batch, **FIXED)
-        rows.append(row | {"as a CUDA graph, µs": 1e6 * timed(graph.replay)})
-    return Table(f"English on {torch.cuda.get_device_name()}", rows)
+def _seconds(function, *arguments, **options) -> float:
+    return medians(lambda: (function(*arguments, **options), torch.cuda.synchronize()), rounds=9)[0]
+
+
+def _kernel_times(encode, text: Text) -> dict[str, float]:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        encode(text)
+        torch.cuda.synchronize()
+    return {row.key[:24]: row.device_time_total for row in profile.key_averages() if row.device_time_total}

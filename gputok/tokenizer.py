@@ -97,7 +97,7 @@ class Tokenizer(Loadable):
             raise InvalidTypeError(
                 f"encode takes one string, not {type(text).__name__}. For several, use encode_batch."
             )
-        return self.encode_batch([text], **options).ids.tolist()
+        return self._encoder.row(text, self._plan(options, ENCODING_OPTIONS), options.get("generator"))
 
     def tokenize(self, text: str | Sequence[str], **options: Any) -> list[str]:
         """The tokens of one text, without the template."""

@@ -66,6 +66,10 @@ class Backend(ABC):
     ) -> tuple[Matrix, torch.Tensor]:
         """Never waits for the device. Bad input gives all padding, and a status that is not zero."""
 
+    def encode_short(self, text: str, specials: int) -> list[int] | None:
+        """The ids of one string, with no template; or None if it has to go the usual way."""
+        return None
+
     def prefers_no_sync(self, text: Text) -> bool:
         """Whether `encode_padded` is the better way to pad this text to a fixed shape."""
         return False

@@ -17,7 +17,7 @@ from gputok.collate.options import Plan
 from gputok.errors import InvalidTypeError, InvalidValueError
 from gputok.inputs.text import Text, TrustedText
 from gputok.ragged import Ragged
-from gputok.spec import Spec
+from gputok.spec import FIRST_TEXT, Spec
 from gputok.structures.tensors import CPU
 
 
@@ -50,6 +50,20 @@ class Encoder:
         if runner is not self.backend:
             ids, offsets = self.backend.receive([ids, offsets])
         return Ragged(ids, offsets).to(self.device) if self._moves else Ragged(ids, offsets)
+
+    def row(self, text: Any, plan: Plan, generator: Any) -> list[int]:
+        """One text's ids. A short string takes less time than making tensors would, so it gets none."""
+        request, frame, ids = plan.request, plan.frame, None
+        if type(text) is str and not (
+            plan.words or self._can_fail or request.is_aligned or self.normalizes_on_host
+        ):
+            ids = self.backend.runner_for([text]).encode_short(text, request.specials)
+        if ids is None or len(ids) > frame.limit:
+            return self.ragged([text], plan, generator).ids.tolist()
+        row = []
+        for slot in frame.slots:
+            row += ids if slot.id == FIRST_TEXT else [slot.id]
+        return row
 
     def batch(self, texts: Any, pairs: Any, plan: Plan, generator: Any) -> Batch:
         runner = self.backend

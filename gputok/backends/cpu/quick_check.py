@@ -10,7 +10,6 @@ into a side stream, the usual rules rewrite that, and another kernel splices the
 """
 
 import functools
-import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -41,6 +40,7 @@ from gputok.stages.rewrite import leads_without
 from gputok.stages.stream import ROW, ROW_BYTE, SKIP, Stream, new_stream
 from gputok.structures.char_table import CharTable, build_char_table
 from gputok.structures.tensors import table
+from gputok.unicode.tables import char_map
 
 _CLASS = 0xFF  # The bits of a kind that hold the combining class. Any higher bit means doubt.
 _REPLACED = 0x200
@@ -164,7 +164,7 @@ def _composition_check(decompose: CharMap, compose: Compose) -> QuickCheck | Non
     # A composite comes back as it was, if it is only decomposed and its parts join nothing before it.
     composites = compose.composed.numpy()
     for code, entry in zip(composites.tolist(), entries[composites].tolist()):
-        parts = unicodedata.normalize("NFD", chr(code))
+        parts = char_map("canonical").get(code, chr(code))
         if texts[offsets[entry] : offsets[entry + 1]] == parts.encode() and not kinds[ord(parts[0])]:
             entries[code] = 0
     kinds[entries != 0] |= _REPLACED
