@@ -21,6 +21,7 @@ Lanes: TypeAlias = Any  # LANES bytes, with `&` and `|`. An int stands for itsel
 BLOCK = 64  # Bytes that one `block_...` intrinsic tests.
 LANES = 32
 LOCAL_INTS = 64
+EACH_BYTE = 0x0101010101010101  # Times a byte, it gives a word with that byte in all eight places.
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 DEVICE_FUNCTIONS: list[Callable[..., Any]] = []

@@ -8,6 +8,7 @@ Spaces that the charsmap put inside one replacement are INSERTED, and share the 
 from typing import NamedTuple
 
 from gputok.runtime.language import (
+    EACH_BYTE,
     I64,
     U8,
     device,
@@ -31,7 +32,7 @@ from gputok.stages.rewrite import (
 from gputok.stages.stream import SKIP, Stream
 
 _SPACE = 0x20
-_EACH_BYTE, _LOW_SEVENS = 0x0101010101010101, 0x7F7F7F7F7F7F7F7F
+_LOW_SEVENS = 0x7F * EACH_BYTE
 
 
 class Collapser(NamedTuple):
@@ -92,7 +93,7 @@ class Collapser(NamedTuple):
 @device
 def _bytes_equal(word: int, byte: int) -> int:
     """The top bit of each byte of a word that equals `byte`."""
-    differences = word ^ wrapping_mul(byte, _EACH_BYTE)
+    differences = word ^ wrapping_mul(byte, EACH_BYTE)
     return ~(wrapping_add(differences & _LOW_SEVENS, _LOW_SEVENS) | differences | _LOW_SEVENS)
 
 

@@ -1,9 +1,8 @@
 """UTF-8 in kernels. Only the functions that check may be given bytes that have not been validated."""
 
-from gputok.runtime.language import U8, device, load_word, low_bits, shift_right, wrapping_add
+from gputok.runtime.language import EACH_BYTE, U8, device, load_word, low_bits, shift_right, wrapping_add
 
-_EACH_BYTE = 0x0101010101010101
-_LOW_HALVES = 0x0F * _EACH_BYTE
+_LOW_HALVES = 0x0F * EACH_BYTE
 
 
 @device
@@ -94,13 +93,13 @@ def faults_in_word(before: int, word: int) -> int:
     after_lead = one_back & one_back << 1
     is_due = after_lead | _has_top_bits(two_back, 3) | _has_top_bits(three_back, 4)
     faults = is_due ^ word & ~(word << 1)
-    faults |= _has_top_bits(word, 2) & _are_zero(word & 0x3E * _EACH_BYTE)  # C0 and C1.
-    faults |= _has_top_bits(word, 4) & wrapping_add(word & _LOW_HALVES, 0x7B * _EACH_BYTE)  # F5 and above.
+    faults |= _has_top_bits(word, 2) & _are_zero(word & 0x3E * EACH_BYTE)  # C0 and C1.
+    faults |= _has_top_bits(word, 4) & wrapping_add(word & _LOW_HALVES, 0x7B * EACH_BYTE)  # F5 and above.
     # After E0 and F0 the next byte may not be low, and after ED and F4 it may not be high.
-    lead, is_a0_up, is_90_up = one_back & 0x3F * _EACH_BYTE, word << 2, word << 2 | word << 3
-    narrow = _are_zero(lead ^ 0x20 * _EACH_BYTE) & ~is_a0_up | _are_zero(lead ^ 0x2D * _EACH_BYTE) & is_a0_up
-    narrow |= _are_zero(lead ^ 0x30 * _EACH_BYTE) & ~is_90_up | _are_zero(lead ^ 0x34 * _EACH_BYTE) & is_90_up
-    return (faults | after_lead & narrow) & ~(0x7F * _EACH_BYTE)
+    lead, is_a0_up, is_90_up = one_back & 0x3F * EACH_BYTE, word << 2, word << 2 | word << 3
+    narrow = _are_zero(lead ^ 0x20 * EACH_BYTE) & ~is_a0_up | _are_zero(lead ^ 0x2D * EACH_BYTE) & is_a0_up
+    narrow |= _are_zero(lead ^ 0x30 * EACH_BYTE) & ~is_90_up | _are_zero(lead ^ 0x34 * EACH_BYTE) & is_90_up
+    return (faults | after_lead & narrow) & ~(0x7F * EACH_BYTE)
 
 
 @device
@@ -114,4 +113,4 @@ def _has_top_bits(word: int, count: int) -> int:
 @device
 def _are_zero(word: int) -> int:
     """For bytes below 0x80."""
-    return ~wrapping_add(word, 0x7F * _EACH_BYTE)
+    return ~wrapping_add(word, 0x7F * EACH_BYTE)

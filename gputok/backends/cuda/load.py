@@ -3,9 +3,19 @@
 from typing import NamedTuple
 
 from gputok.backends.cuda.state import MODE, PEAK, ROWS
-from gputok.backends.cuda.tiles import EACH_BYTE, THREADS, TILE
+from gputok.backends.cuda.tiles import THREADS, TILE
 from gputok.runtime.kernel import Kernel
-from gputok.runtime.language import I64, U8, device, int32, load_word, shift_right, wrapping_add, wrapping_mul
+from gputok.runtime.language import (
+    EACH_BYTE,
+    I64,
+    U8,
+    device,
+    int32,
+    load_word,
+    shift_right,
+    wrapping_add,
+    wrapping_mul,
+)
 from gputok.runtime.warp import atomic_max, relaxed, store_vector
 from gputok.stages import utf8
 from gputok.stages.stream import (

@@ -12,7 +12,6 @@ Otherwise it notes what the whole stretch does to each state, and those effects 
 from typing import Any, NamedTuple
 
 from gputok.backends.cuda.tiles import (
-    EACH_BYTE,
     STRETCH,
     THREADS,
     TILE,
@@ -22,6 +21,7 @@ from gputok.backends.cuda.tiles import (
 )
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import (
+    EACH_BYTE,
     I16,
     I32,
     choose,

@@ -3,13 +3,22 @@
 | tile | tile | ... 32 to a warp: a stretch | ... 4 stretches to a block |
 """
 
-from gputok.runtime.language import U8, choose, device, int32, low_bits, lowest_bit, shift_right, wrapping_mul
+from gputok.runtime.language import (
+    EACH_BYTE,
+    U8,
+    choose,
+    device,
+    int32,
+    low_bits,
+    lowest_bit,
+    shift_right,
+    wrapping_mul,
+)
 from gputok.runtime.warp import WARP, load_vector
 from gputok.stages.stream import EVENT, SKIP, START, Stream
 
 TILE, THREADS = 16, 128
 STRETCH, BLOCK_BYTES, WARPS = TILE * WARP, TILE * THREADS, THREADS // WARP
-EACH_BYTE = 0x0101010101010101
 _SKIPS = SKIP * EACH_BYTE
 
 
