@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import calls, feeding, gpu, streams
+from benchmarks import calls, feeding, gpu, serving, startup, streams, training
 from benchmarks.compare import Comparison
 from benchmarks.data import TOKENIZERS
 from benchmarks.kernels import kernel_times
@@ -20,10 +20,13 @@ SECTIONS = (
     "throughput",
     "latency",
     "calls",
-    "starting",
+    "serving",
+    "startup",
+    "transformers",
     "scaling",
     "kernels",
-    "counts",
+    "training",
+    "estimates",
     "loader",
     "feeding",
     "corpus",
@@ -57,19 +60,24 @@ def measure(section: str, options: argparse.Namespace) -> dict[str, Table]:
             Comparison(data, options.threads, options.rounds, tokenizers_1())
         ) as comparison:
             return {section: getattr(comparison, section)(names)}
-    if section == "counts":
-        return gpu.counts(data, names)
+    if section == "training":
+        return training.training(data)
+    if section == "transformers":
+        # Imported here, since a machine that only times its GPU may lack these peers.
+        from benchmarks.accelerated import accelerated
+
+        return {section: accelerated(data)}
+    if section == "estimates":
+        return gpu.estimates(data, names)
     if section == "gpu":
         if not torch.cuda.is_available():
             print("There is no GPU, so there are no GPU times.\n")
             return {}
-        return {
-            "gpu": gpu.on_device(data, names),
-            "gpu kernels": kernel_times(data, names, ["english"], "cuda"),
-        }
+        return gpu.on_device(data, names)
     tables = {
         "calls": lambda: calls.single_calls(data),
-        "starting": lambda: calls.starting(data),
+        "serving": lambda: serving.serving(data),
+        "startup": lambda: startup.startup(data),
         "scaling": lambda: calls.scaling(data, names),
         "kernels": lambda: kernel_times(data, names, ["english", "multilingual"]),
         "loader": lambda: streams.loader(data),

@@ -1,6 +1,5 @@
 """A transformers tokenizer: untouched, accelerated by gputok, and patched by fastokens."""
 
-import argparse
 import contextlib
 import gzip
 import itertools
@@ -21,7 +20,13 @@ import gputok
 from benchmarks.data import corpus
 from benchmarks.report import Table
 
-FOLDERS = {"gpt2": "gpt2", "bert": "bert-base-uncased", "t5": "t5-small", "qwen3": "qwen3"}
+FOLDERS = {
+    "gpt2": "gpt2",
+    "bert": "bert-base-uncased",
+    "t5": "t5-small",
+    "qwen3": "qwen3",
+    "gemma3": "gemma3",
+}
 ROUNDS = 3
 ROUND_CHARACTERS = 500_000
 SHORT_CALLS = 2000
@@ -137,15 +142,3 @@ def accelerated(data: Path, names: Any = FOLDERS) -> Table:
     datasets.disable_progress_bars()
     dataset_of(["Its first call imports modules."]).map(dict, batched=True)
     return Table("Inside transformers", [row for name in names for row in rows_for(data, name)])
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.accelerated", description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder that holds tokenizers/ and corpus/")
-    parser.add_argument("--tokenizers", nargs="+", choices=FOLDERS, default=list(FOLDERS))
-    options = parser.parse_args()
-    print(accelerated(options.data, options.tokenizers).markdown())
-
-
-if __name__ == "__main__":
-    main()

@@ -1,11 +1,6 @@
 """Single calls: short strings, truncation, decoding, loading, starting up and long runs."""
 
-import json
-import os
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -81,51 +76,6 @@ def _single_calls(data: Path, name: str):
         )
         yield row(f"decode {text} from tensors, ms", 1e3 * from_tensors, 1e3 * other, "tokenizers 0.23")
         yield row(f"decode {text} from lists, ms", 1e3 * from_lists, 1e3 * other, "tokenizers 0.23")
-
-
-_FIRST_CALL = """
-import sys, time, torch
-start = time.perf_counter()
-import gputok
-gputok.Tokenizer.from_pretrained(sys.argv[1], "cpu")(["Hello, world"])
-print(time.perf_counter() - start)
-"""
-
-
-def starting(data: Path) -> Table:
-    def first_call(name: str, cache: str) -> float:
-        command = [sys.executable, "-c", _FIRST_CALL, data / "tokenizers" / name]
-        return float(
-            subprocess.run(
-                command, env=os.environ | {"GPUTOK_CACHE": cache}, capture_output=True, check=True
-            ).stdout
-        )
-
-    rows = []
-    for name in ("gpt2", "bert-base-uncased", "t5-small", "ModernBERT-base"):
-        with tempfile.TemporaryDirectory() as cache:
-            rows.append(
-                {"what": f"{name}: first result on a new machine", "seconds": first_call(name, cache)}
-            )
-            warm = statistics.median(first_call(name, cache) for _ in range(3))
-            rows.append({"what": f"{name}: first result in a new process", "seconds": warm})
-    folder = data / "tokenizers/o200k_base"
-    settings, superbpe = (
-        json.loads((folder / "encoding.json").read_bytes()),
-        "superbpe-200k/tokenizer.json.gz",
-    )
-    times = medians(
-        lambda: Tokenizer.from_tiktoken(
-            folder / "o200k_base.tiktoken", settings["pat_str"], settings["special_tokens"], "cpu"
-        ),
-        lambda: load(data, superbpe),
-        rounds=3,
-    )
-    rows += [
-        {"what": f"load {name}, 200,000 tokens", "seconds": t}
-        for name, t in zip(("o200k_base", "superbpe-200k"), times)
-    ]
-    return Table("Starting up, counted from after `import torch`", rows)
 
 
 def scaling(data: Path, names) -> Table:

@@ -20,5 +20,6 @@ if command -v compute-sanitizer >/dev/null; then
 else
   echo "compute-sanitizer is not installed."
 fi
-timeout 150 python -m benchmarks "$data" --only gpu --threads "$(nproc)" --out "$out" || failed=1
+timeout 150 python -m benchmarks "$data" --only gpu \
+  --tokenizers gpt2 llama3 qwen3 deepseek-v3 bert gemma3 llama2 t5 --threads "$(nproc)" --out "$out" || failed=1
 exit $failed

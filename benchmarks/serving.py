@@ -1,6 +1,5 @@
-"""What a server calls, beside tokenizers in the same run: `python -m benchmarks.serving DATA_FOLDER`."""
+"""What a server calls, beside tokenizers in the same run."""
 
-import sys
 from pathlib import Path
 
 import tokenizers
@@ -111,7 +110,3 @@ def serving(data: Path) -> Table:
     return Table(
         f"Serving: gputok / tokenizers {tokenizers.__version__}, on {torch.get_num_threads()} threads", rows
     )
-
-
-if __name__ == "__main__":
-    print(serving(Path(sys.argv[1])).markdown())

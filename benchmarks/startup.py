@@ -57,7 +57,3 @@ def startup(data: Path) -> Table:
             }
         )
     return Table("Seconds to load a tokenizer and encode one string in a new process, after imports", rows)
-
-
-if __name__ == "__main__":
-    print(startup(Path(sys.argv[1])).markdown())

@@ -5,7 +5,6 @@ clock runs from after its imports until it has its result, which for gputok is a
 Memory is read from Linux's /proc. Imports are local, so that no peer's process holds torch.
 """
 
-import argparse
 import hashlib
 import importlib.util
 import json
@@ -20,7 +19,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-CORPORA = "english", "code", "multilingual", "chat"
+CORPORA = "english", "python", "multilingual", "chat"
 Training = Callable[[Path, int], Any]  # From a file and a vocabulary size to a result.
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
 _GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -171,16 +170,9 @@ def superword_rows(data: Path) -> list[dict[str, Any]]:
     ]
 
 
-def main() -> None:
-    from benchmarks.report import Table
+def training(data: Path) -> dict[str, Any]:
+    from benchmarks.report import Table  # It imports torch, which the peers' processes must not.
 
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    data = parser.parse_args().data
     with tempfile.TemporaryDirectory() as folder:
-        print(Table("Training byte-level BPE", plain_rows(data, Path(folder))).markdown(), flush=True)
-    print(Table("16,000 tokens from English", superword_rows(data)).markdown())
-
-
-if __name__ == "__main__":
-    main()
+        plain = Table("Training byte-level BPE", plain_rows(data, Path(folder)))
+    return {"training": plain, "superwords": Table("16,000 tokens from English", superword_rows(data))}
