@@ -61,7 +61,7 @@ class CudaBackend(Backend):
         return self._host if weight < self.host_weight else self
 
     def receive(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """They share one pinned buffer and one copy."""
+        """They share one pinned buffer and one copy, but come out as tensors of their own."""
         bounds = [0, *accumulate(-(-tensor.nbytes // 256) * 256 for tensor in tensors)]
 
         def parts(memory: torch.Tensor) -> list[torch.Tensor]:
@@ -70,7 +70,10 @@ class CudaBackend(Backend):
         staged = self.gpu.pinned(bounds[-1], torch.uint8)
         for part, tensor in zip(parts(staged), tensors):
             part.copy_(tensor)
-        return parts(staged.to(self.device, non_blocking=True))
+        # With `.data`, autograd does not take a change to one for a change to all. Those of another
+        # dtype are cloned, since torch.save refuses memory that is viewed as two.
+        received = parts(staged.to(self.device, non_blocking=True))
+        return [part.data if part.dtype == tensors[0].dtype else part.clone() for part in received]
 
     def source_of(self, text: Text) -> Source:
         if isinstance(text, TrustedText) or text.device == self.device:

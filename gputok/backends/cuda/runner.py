@@ -20,6 +20,7 @@ from gputok.backends.request import BadText, Frame, Padding, Request, Tokens
 from gputok.compile.pipeline import Pipeline
 from gputok.errors import InvalidValueError
 from gputok.inputs.containers import BAD_OFFSETS
+from gputok.limits import MAX_STREAM_BYTES
 from gputok.models.randomness import random_settings
 from gputok.stages.stream import INVALID_OFFSETS, INVALID_TEXT, STATUS
 from gputok.structures.tensors import CPU
@@ -65,8 +66,12 @@ class Runner:
     def room_for(self, length: int, rows: int) -> Room:
         if length < _SMALL:
             return _roomy(capacity_for(int(length * min(self.pipeline.growth, 4))), rows)
-        capacity = capacity_for(int(length * min(self._growth * _SPARE, self.pipeline.growth)))
-        return Room(capacity, 1 << rows.bit_length(), capacity_for(int(length * self._arena_share * _SPARE)))
+        # These are guesses from earlier text, so only the slice's own length may be past the limit.
+        capacity, arena = (
+            min(int(length * share), MAX_STREAM_BYTES)
+            for share in (min(self._growth * _SPARE, self.pipeline.growth), self._arena_share * _SPARE)
+        )
+        return Room(capacity_for(max(capacity, length)), 1 << rows.bit_length(), capacity_for(arena))
 
     def run(self, text: Slice, request: Request, meanwhile: Callable[[], None] | None = None) -> Tokens:
         """Reads back once, unless the text needs more room. `meanwhile` is called while the device works."""

@@ -1,5 +1,6 @@
 """What the CUDA back end asks of a GPU, shown in the simulator; and the rest with a real one."""
 
+import io
 import re
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from benchmarks.ptx import assemble, find_ptxas
 from gputok import GputokError, Text
 from gputok.backends import devices
 from gputok.backends.cuda.backend import HOST_WEIGHT, CudaBackend
+from gputok.limits import MAX_STREAM_BYTES
 from gputok.structures.tensors import CPU
 from tests import trained
 from tests.conftest import needs_cuda
@@ -87,6 +89,20 @@ def test_a_small_batch_of_strings_takes_the_cpu_and_one_copy(monkeypatch):
     assert "look_up" in names(tok)
 
 
+def test_tensors_that_came_in_one_copy_can_be_changed_and_saved_apart():
+    tok = on("simulated", trained.load("bert"))
+    tok._encoder.backend.host_weight = HOST_WEIGHT
+    batch, embedding = tok(["a b", "the"]), torch.nn.Embedding(400, 1)
+    loss = embedding(batch.input_ids).sum()
+    batch.attention_mask[0, 0] = 0
+    loss.backward()
+    assert embedding.weight.grad.sum() == batch.input_ids.numel()
+
+    rows, file = tok.encode_batch(["a b", "the"], dtype=torch.int32), io.BytesIO()
+    torch.save([rows.ids, rows.offsets], file)
+    torch.testing.assert_close(torch.load(io.BytesIO(file.getvalue())), [rows.ids, rows.offsets])
+
+
 def test_the_next_chunk_of_strings_is_sent_before_the_last_is_waited_for():
     tok, texts = on("simulated", trained.load("gpt2"), chunk=3000), sentences(100)
     assert tok.encode_batch(texts).tolist() == trained.load("gpt2").encode_batch(texts).tolist()
@@ -117,6 +133,17 @@ def test_a_slice_that_needs_more_room_runs_again(family, text):
     assert names(tok).count("read back") > 1
     tok.encode_batch(texts)
     assert names(tok).count("read back") == 1
+
+
+@pytest.mark.parametrize("learnt", [1e-6, 11])
+@pytest.mark.parametrize("length", [70_000, 1 << 30])
+def test_room_that_earlier_text_suggests_holds_the_slice_and_is_within_the_limit(learnt, length):
+    """A few rows of a large buffer teach a growth near zero, and ﷺ a large one."""
+    runner = on("simulated", trained.load("t5"))._encoder.backend.plain
+    runner._growth = runner._arena_share = learnt
+    assert length <= runner.room_for(length, 1).capacity <= MAX_STREAM_BYTES
+    with pytest.raises(GputokError, match="Split the row"):
+        runner.room_for(MAX_STREAM_BYTES + 1, 1)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "spm bpe", "bert"])
