@@ -1,4 +1,4 @@
-"""Training BPE, beside gigabpe, rustbpe and tokenizers: `python -m benchmarks.training DATA_FOLDER`.
+"""Training BPE, beside gigabpe, rustbpe and tokenizers.
 
 Every trainer gets a new process, and the lines of the same file to split with GPT-2's pattern. The
 clock runs from after its imports until it has its result, which for gputok is a loaded tokenizer.
