@@ -86,6 +86,7 @@ class CollapseSpaces:
 
     space: str  # What the spaces that remain become.
     dummy_space: Literal["before", "after"] | None
+    alias: str | None = None  # The character of the text that counts as `space`, if that is another one.
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from gputok.compile.cuts import Cuts, find_cuts
-from gputok.compile.pipeline import Pipeline, Runner, compile_pipeline, matched_texts
+from gputok.compile.pipeline import Pipeline, Runner, as_run, compile_pipeline, matched_texts
 from gputok.spec import Spec
 from gputok.structures import table_cache
 from gputok.unicode.byte_chars import BYTE_CHARS
@@ -49,7 +49,8 @@ class Compiled:
         return self.cached("blanks", self._count_blanks) if self.spec.templates.trims else None
 
     def _find_cuts(self) -> Cuts:
-        return find_cuts(self.spec, *matched_texts(self.spec, self._runner.normalize), self.plain.fragmenter)
+        spec = as_run(self.spec)[0]
+        return find_cuts(spec, *matched_texts(spec, self._runner.normalize), self.plain.fragmenter)
 
     def _count_blanks(self) -> torch.Tensor:
         blanks = "".join(map(chr, char_class("White_Space").codes())) + BYTE_CHARS[ord(" ")]

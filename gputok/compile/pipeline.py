@@ -11,6 +11,7 @@ import torch
 
 from gputok import spec as specs
 from gputok.compile.plan import Stage, plan_stages, useful_splitters
+from gputok.compile.word_marks import keeping_spaces, with_spaces_for_marks
 from gputok.models import bpe, unigram
 from gputok.models.dropout import BpeDropout
 from gputok.models.model import BuiltModel
@@ -44,6 +45,7 @@ class Pipeline:
     model: BuiltModel
     pieces: PieceTable
     aligned: bool
+    word_mark: str  # What stands for ▁ in the text that the model reads.
 
     @property
     def growth(self) -> float:
@@ -96,23 +98,30 @@ def compile_pipeline(
     spec: Spec, runner: Runner, aligned: bool = False, like: Pipeline | None = None
 ) -> Pipeline:
     """`like` is a pipeline of the same model and pre-tokenizers, whose tables may be reused."""
+    spec, word_mark = as_run(spec)
     added, early, late = build_added(*matched_texts(spec, runner.normalize))
     on_bytes = _reads_bytes(spec, aligned)
-    if like and on_bytes == _reads_bytes(spec, like.aligned):
+    if like and word_mark == like.word_mark and on_bytes == _reads_bytes(spec, like.aligned):
         model, pieces = like.model, like.pieces
     else:
         whole_first = isinstance(spec.model, BpeModel) and spec.model.ignore_merges
         model, pieces = runner.fill_pieces(_build_model(spec.model, on_bytes), added, whole_first)
-    splitters = useful_splitters(spec)
-    fragmenter = _build_fragmenter(spec, aligned)
+    splitters = useful_splitters(spec)[: -1 if on_bytes else None]
+    fragmenter = _build_fragmenter(spec, aligned, word_mark)
     stages = (
         *([Stage(early)] if early else []),
         *plan_stages(spec.normalizers),
         *([Stage(late)] if late else []),
-        *plan_stages(splitters[:-1] if on_bytes else splitters),
+        *plan_stages(splitters if aligned else keeping_spaces(splitters)),
         *([Stage(fragmenter)] if fragmenter else []),
     )
-    return Pipeline(stages, added, model, pieces, aligned)
+    return Pipeline(stages, added, model, pieces, aligned, word_mark)
+
+
+def as_run(spec: Spec) -> tuple[Spec, str]:
+    """The spec that the tables are made from, and the character that stands for ▁ in it."""
+    spaced = with_spaces_for_marks(spec)
+    return (spaced, " ") if spaced else (spec, WORD_MARK)
 
 
 def matched_texts(spec: Spec, normalize: Normalizer) -> tuple[Matched, Matched]:
@@ -148,10 +157,10 @@ def _build_model(model: specs.Model, on_bytes: bool) -> BuiltModel:
     return unigram.build_unigram(model)
 
 
-def _build_fragmenter(spec: Spec, aligned: bool) -> fragments.Fragmenter | None:
+def _build_fragmenter(spec: Spec, aligned: bool, word_mark: str) -> fragments.Fragmenter | None:
     """Only a model that takes whole texts needs one."""
     model = spec.model
-    if WORD_MARK not in model.vocab or any(isinstance(s, specs.Split) for s in useful_splitters(spec)):
+    if word_mark not in model.vocab or any(isinstance(s, specs.Split) for s in useful_splitters(spec)):
         return None
     if isinstance(model, UnigramModel):
         swing = unigram.greatest_magnitude(model) * (max(map(len, model.vocab)) + 1)
@@ -167,4 +176,4 @@ def _build_fragmenter(spec: Spec, aligned: bool) -> fragments.Fragmenter | None:
         fragments.kinds_of("".join(t for t, index in model.vocab.items() if len(t) == 1 and index < hidden))
     ] = True
     known[fragments.OTHER] = bool(model.byte_ids)
-    return fragments.build_fragmenter(model.vocab, known, only_before_marks=aligned)
+    return fragments.build_fragmenter(model.vocab, known, only_before=word_mark if aligned else None)

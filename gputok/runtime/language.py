@@ -146,3 +146,10 @@ def host_memory(address: int, width: int) -> Ints:
 def low_bits(count: int) -> int:
     """A mask of the lowest `count` bits: none below 1, all above 63."""
     return -1 if count > 63 else ~(-1 << max(count, 0))
+
+
+@device
+def bytes_equal(word: int, byte: int) -> int:
+    """The top bit of each byte of a word that equals `byte`."""
+    differences, sevens = word ^ wrapping_mul(byte, EACH_BYTE), 0x7F * EACH_BYTE
+    return ~(wrapping_add(differences & sevens, sevens) | differences | sevens)

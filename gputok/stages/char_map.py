@@ -10,7 +10,7 @@ from gputok.spec import Prepend
 from gputok.stages import utf8
 from gputok.stages.rewrite import Job, build_ascii_map, build_shortcuts, leads_without, put_text
 from gputok.stages.stream import ALIGNMENT, ORIGIN, SKIP, START, Stream
-from gputok.stages.traits import ALWAYS_BUSY, TOP, Traits, build_traits
+from gputok.stages.traits import ALL, ALWAYS_BUSY, NONE, TOP, UNLESS_SPACE, Traits, build_traits
 from gputok.structures.char_table import CharTable, build_char_table
 from gputok.structures.tensors import byte_table, ends_of, table
 from gputok.unicode.charset import CODE_POINTS
@@ -61,14 +61,19 @@ class CharMap(NamedTuple):
     def text_of(self, entry: int) -> str:
         return self.texts.numpy()[slice(*self.offsets.numpy()[entry : entry + 2])].tobytes().decode()
 
+    def busy_openings(self) -> int:
+        """Which pieces may need the prefix, as in `Traits`."""
+        if not (prefix := self.text_of(0)):
+            return NONE
+        keeps_spaces = self.ascii_map[ord(" ")] == ord(" ")
+        return UNLESS_SPACE if self.unless_present and prefix == " " and keeps_spaces else ALL
+
     def traits(self) -> Traits | None:
-        entries, has_prefix = self.entries.expanded(), bool(self.offsets[1])
-        if has_prefix and not self.first_only:
-            return None  # Pieces may be as short as words.
+        entries, openings = self.entries.expanded(), self.busy_openings()
         guards = np.where(entries == UNCHANGED, TOP, ALWAYS_BUSY)
         guards[:128] = TOP
         replacements = {byte: self.text_of(entry) for byte, entry in enumerate(entries[:128]) if entry}
-        return build_traits(guards, np.zeros_like(entries), ALIGNMENT | START, replacements, has_prefix)
+        return build_traits(guards, np.zeros_like(entries), ALIGNMENT | START, replacements, openings)
 
 
 def build_char_map(mapping: Mapping[int, str], prefix: Prepend | None) -> CharMap:

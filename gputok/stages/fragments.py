@@ -53,7 +53,7 @@ def kinds_of(text: str) -> np.ndarray:
     return np.where(codes == ord(WORD_MARK), MARK, np.minimum(codes, OTHER))
 
 
-def build_fragmenter(tokens: Iterable[str], known: np.ndarray, only_before_marks: bool) -> Fragmenter:
+def build_fragmenter(tokens: Iterable[str], known: np.ndarray, only_before: str | None = None) -> Fragmenter:
     """Of two kinds that are cut between, one must be `known`: unknown characters might fuse."""
     tokens = list(tokens)
     text = "".join(tokens)
@@ -67,8 +67,8 @@ def build_fragmenter(tokens: Iterable[str], known: np.ndarray, only_before_marks
     has_other = (lefts == OTHER) | (rights == OTHER)
     cuts[lefts, rights] = np.where(has_other, UNLESS_JOINED, NEVER)
     cuts[~(known[:, None] | known)] = NEVER
-    if only_before_marks:
-        cuts[(cuts != ALWAYS) | (np.arange(KINDS) != MARK)] = NEVER
+    if only_before:
+        cuts[(cuts != ALWAYS) | (np.arange(KINDS) != kinds_of(only_before))] = NEVER
     joined, seconds = np.zeros(1 << _HASH_BITS, bool), seconds[has_other]
     joined[_pair_hash(words[seconds - 1], words[seconds])] = True
     return Fragmenter(

@@ -7,17 +7,7 @@ Spaces that the charsmap put inside one replacement are INSERTED, and share the 
 
 from typing import NamedTuple
 
-from gputok.runtime.language import (
-    EACH_BYTE,
-    I64,
-    U8,
-    device,
-    load_word,
-    lowest_bit,
-    shift_right,
-    wrapping_add,
-    wrapping_mul,
-)
+from gputok.runtime.language import I64, U8, bytes_equal, device, load_word, lowest_bit, shift_right
 from gputok.spec import CollapseSpaces
 from gputok.stages import utf8
 from gputok.stages.charsmap import DUMMY
@@ -32,20 +22,20 @@ from gputok.stages.rewrite import (
 from gputok.stages.stream import SKIP, Stream
 
 _SPACE = 0x20
-_LOW_SEVENS = 0x7F * EACH_BYTE
 
 
 class Collapser(NamedTuple):
     shortcuts: I64
     ascii_map: U8
-    space: int  # What a space becomes, as a word. The same character in the text is trimmed too.
+    space: int  # What a space becomes, as a word.
     size: int
+    alias: int  # A character that becomes the same. It is trimmed like a space, but not collapsed.
     space_before: int
 
     @device
     def is_blank(self, source: Stream, at: int) -> bool:
         word = utf8.char_word(source.text, at)[0]
-        return (word == _SPACE or word == self.space) and not source.marks[at] & SKIP
+        return (word == _SPACE or word == self.alias) and not source.marks[at] & SKIP
 
     @device
     def restarts(self, source: Stream, at: int) -> bool:
@@ -78,8 +68,8 @@ class Collapser(NamedTuple):
         source, end = job.source, at
         while end < stop and not source.aligned:
             word = load_word(source.text, end)
-            spaces, leads = _bytes_equal(word, _SPACE), _bytes_equal(word, 0xE2)
-            busy = spaces & spaces << 8 | leads & shift_right(_bytes_equal(word, 0x96), 8)
+            spaces, leads = bytes_equal(word, _SPACE), bytes_equal(word, 0xE2)
+            busy = spaces & spaces << 8 | leads & shift_right(bytes_equal(word, 0x96), 8)
             size = min(lowest_bit(busy | load_word(source.marks, end)) >> 3, 7)
             end += size
             if size < 7 or busy >> 56:  # The eighth byte is only looked at for the seventh's sake.
@@ -90,13 +80,6 @@ class Collapser(NamedTuple):
         return job.take_shortcuts(self.shortcuts, at, end, out)
 
 
-@device
-def _bytes_equal(word: int, byte: int) -> int:
-    """The top bit of each byte of a word that equals `byte`."""
-    differences = word ^ wrapping_mul(byte, EACH_BYTE)
-    return ~(wrapping_add(differences & _LOW_SEVENS, _LOW_SEVENS) | differences | _LOW_SEVENS)
-
-
 def build_collapser(step: CollapseSpaces) -> Collapser:
     space = step.space.encode()
     return Collapser(
@@ -104,5 +87,6 @@ def build_collapser(step: CollapseSpaces) -> Collapser:
         ascii_map=build_ascii_map(ASCII_KEPT | {_SPACE: ""}),
         space=int.from_bytes(space, "little"),
         size=len(space),
+        alias=int.from_bytes((step.alias or step.space).encode(), "little"),
         space_before=step.dummy_space == "before",
     )

@@ -20,12 +20,13 @@ from gputok.structures.char_table import CharTable, build_char_table
 ALWAYS_BUSY, TOP = -1, 255
 _PULL, _GUARD = 8, 16  # A value is `guard << _GUARD | pull << _PULL | what an ASCII byte becomes`.
 NEUTRAL = TOP << _GUARD
+NONE, UNLESS_SPACE, ALL = range(3)  # Which of the characters that open a piece are busy.
 
 
 class Traits(NamedTuple):
     values: CharTable
     kept_marks: int  # Those that a character keeps.
-    opening_is_busy: int  # Whether the first character of each piece is.
+    busy_openings: int
 
 
 @device
@@ -38,7 +39,7 @@ def build_traits(
     pulls: np.ndarray,
     kept_marks: int,
     replacements: dict[int, str] | None = None,
-    opening_is_busy: bool = False,
+    busy_openings: int = NONE,
 ) -> Traits | None:
     """`replacements` tells what ASCII becomes. None if spaces are busy, since then nearly all text is."""
     values = guards.astype(np.int32) << _GUARD | pulls << _PULL
@@ -48,4 +49,4 @@ def build_traits(
         values[byte] |= ord(text) if is_mapped else ALWAYS_BUSY << _GUARD
     if values[ord(" ")] < 0:
         return None
-    return Traits(build_char_table(values), kept_marks, opening_is_busy)
+    return Traits(build_char_table(values), kept_marks, busy_openings)

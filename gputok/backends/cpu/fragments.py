@@ -1,7 +1,7 @@
 """Cuts fragments on the CPU: by each two bytes, and then again wherever bytes cannot tell.
 
-The first pass takes every E2 for the start of ▁, and every 81 for its end. That is right between
-any two of ASCII and ▁. The second asks the fragmenter itself, on both sides of each other character.
+The first pass is right between any two ASCII characters. The second asks the fragmenter itself, on
+both sides of each other character.
 """
 
 import functools
@@ -23,18 +23,14 @@ from gputok.runtime.language import (
     low_bits,
     lowest_bit,
     pick,
-    shift_right,
     store_lanes,
     without_lowest_bit,
     wrapping_add,
 )
-from gputok.spec import WORD_MARK
 from gputok.stages import utf8
-from gputok.stages.fragments import ALWAYS, MARK, Fragmenter
+from gputok.stages.fragments import ALWAYS, Fragmenter
 from gputok.stages.stream import SKIP, Stream
 from gputok.structures.tensors import table
-
-_MARK_FIRST, _MARK_SECOND, _MARK_LAST = WORD_MARK.encode()
 
 
 class ByteFragmenter(NamedTuple):
@@ -46,10 +42,7 @@ class ByteFragmenter(NamedTuple):
         """Takes, and returns for the next block, where the last character before a block starts."""
         inner = block_between(text, block, 0x80, 0xBF)
         chars = ~inner & low_bits(length - block)
-        marks = block_between(text, block, _MARK_FIRST, _MARK_FIRST)
-        marks &= shift_right(block_between(text, block, _MARK_SECOND, _MARK_SECOND), 1)
-        marks &= shift_right(block_between(text, block, _MARK_LAST, _MARK_LAST), 2)
-        others = block_between(text, block, 0xC0, 0xFF) & ~marks
+        others = block_between(text, block, 0xC0, 0xFF)
         # A carry runs through a character's inner bytes to the next. The block's first always gets one.
         unsure = (others | wrapping_add(others << 1 | 1, inner)) & chars
         while unsure:
@@ -77,7 +70,6 @@ def cut_fragments(item: int, tables: ByteFragmenter, stream: Stream, starts: U8)
 
 @functools.lru_cache(maxsize=8)
 def build_byte_fragmenter(fragmenter: Fragmenter) -> ByteFragmenter:
-    kinds, starts = [*range(0x80), MARK], np.zeros((0x100, 0x100), np.uint8)
-    cuts = fragmenter.cuts.numpy().reshape(-1, 0x100)[np.ix_(kinds, kinds)]
-    starts[np.ix_([*range(0x80), _MARK_FIRST], [*range(0x80), _MARK_LAST])] = cuts.T & ALWAYS
+    starts = np.zeros((0x100, 0x100), np.uint8)
+    starts[:0x80, :0x80] = fragmenter.cuts.numpy().reshape(-1, 0x100)[:0x80, :0x80].T & ALWAYS
     return ByteFragmenter(fragmenter, table(starts, np.uint8))

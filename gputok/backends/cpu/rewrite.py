@@ -3,8 +3,9 @@
     text    T  h  e  ␣  c  a  f  c3 a9 ␣  i  s  ␣  o  p  e  n
             vectors···········rule··········vectors············
 
-A byte is plain if it is unmarked and has an entry in the rule's `ascii_map`. The vectors start and
-stop between two plain bytes, so the rule sees both sides of whatever it is given.
+A byte is plain if it is unmarked and has an entry in the rule's `ascii_map`. So is a space that starts
+a piece, if the rule does nothing about that. The vectors start and stop between two plain bytes, so
+the rule sees both sides of whatever it is given.
 """
 
 from typing import Any, NamedTuple
@@ -32,8 +33,10 @@ from gputok.runtime.language import (
     without_lowest_bit,
 )
 from gputok.stages import utf8
+from gputok.stages.char_map import CharMap
 from gputok.stages.rewrite import SLOW, next_restart, run_rule
-from gputok.stages.stream import Stream
+from gputok.stages.stream import START, Stream
+from gputok.stages.traits import ALL
 from gputok.structures.char_table import CharTable
 from gputok.structures.tensors import table
 
@@ -54,7 +57,7 @@ class Unchanged(NamedTuple):
         same = translate(self.ascii, text)
         if set_lanes(text & 0x80):
             same = pick(text & 0x80, translate(self.others, text & 0x7F), same)
-        return _plain_lanes(same, source, at)
+        return set_lanes(same) & ~set_lanes(load_lanes(source.marks, at))
 
 
 class WordJob(NamedTuple):
@@ -144,49 +147,55 @@ class WordJob(NamedTuple):
         return at, out
 
 
-@device
-def _plain_lanes(changed: Any, source: Stream, at: int) -> int:
-    return set_lanes(changed) & ~set_lanes(load_lanes(source.marks, at))
+class PlainRuns(NamedTuple):
+    ascii_map: U8
+    space_marks: U8  # One byte: the marks that stop a space from being plain.
 
+    @device
+    def lanes(self, changed: Any, source: Stream, at: int) -> int:
+        """A bit for each plain byte. `changed` is the text, put through `ascii_map`."""
+        not_space, marks = load_lanes(source.text, at) & ~0x20, load_lanes(source.marks, at)
+        return set_lanes(changed) & ~set_lanes(pick(not_space, marks, marks & self.space_marks[0]))
 
-@device
-def _next_plain_run(ascii_map: U8, source: Stream, at: int, length: int) -> int:
-    while at < length:
-        plain = _plain_lanes(translate(ascii_map, load_lanes(source.text, at)), source, at)
-        for step in (1, 2, 4, _WORTHWHILE // 2):
-            plain &= plain >> step
-        if plain:
-            return at + lowest_bit(plain)
-        at += LANES - _WORTHWHILE + 1
-    return length
+    @device
+    def find(self, source: Stream, at: int, length: int) -> int:
+        while at < length:
+            plain = self.lanes(translate(self.ascii_map, load_lanes(source.text, at)), source, at)
+            for step in (1, 2, 4, _WORTHWHILE // 2):
+                plain &= plain >> step
+            if plain:
+                return at + lowest_bit(plain)
+            at += LANES - _WORTHWHILE + 1
+        return length
 
-
-@device
-def _map_plain_run(ascii_map: U8, job: WordJob, at: int, out: int) -> tuple[int, int]:
-    """It stops at the last ROW byte, if not before."""
-    source, target = job.source, job.target
-    if source.marks[at - 1] or source.text[at - 1] >= 0x80 or not ascii_map[source.text[at - 1]]:
+    @device
+    def rewrite(self, job: WordJob, at: int, out: int) -> tuple[int, int]:
+        """It stops at the last ROW byte, if not before."""
+        source, target = job.source, job.target
+        if not self.lanes(translate(self.ascii_map, load_lanes(source.text, at - 1)), source, at - 1) & 1:
+            return at, out
+        while out + LANES <= job.limit:
+            changed = translate(self.ascii_map, load_lanes(source.text, at))
+            store_lanes(target.text, out, changed)
+            store_lanes(target.marks, out, load_lanes(source.marks, at))
+            plain = self.lanes(changed, source, at)
+            if plain != low_bits(LANES):
+                size = max(lowest_bit(~plain) - 1, 0)
+                return at + size, out + size
+            at, out = at + LANES - 1, out + LANES - 1
         return at, out
-    while out + LANES <= job.limit:
-        changed = translate(ascii_map, load_lanes(source.text, at))
-        store_lanes(target.text, out, changed)
-        store_lanes(target.marks, out, 0)
-        plain = _plain_lanes(changed, source, at)
-        if plain != low_bits(LANES):
-            size = max(lowest_bit(~plain) - 1, 0)
-            return at + size, out + size
-        at, out = at + LANES - 1, out + LANES - 1
-    return at, out
 
 
 @Kernel
-def rewrite_stream(item: int, rule: Any, unchanged: Unchanged, source: Stream, target: Stream) -> None:
+def rewrite_stream(
+    item: int, rule: Any, runs: PlainRuns, unchanged: Unchanged, source: Stream, target: Stream
+) -> None:
     job, length, at, out = WordJob(source, target, target.capacity, unchanged), source.length(), 0, 0
     while at < length:
-        plain = length if source.aligned else _next_plain_run(rule.ascii_map, source, at, length)
+        plain = length if source.aligned else runs.find(source, at, length)
         at, out = run_rule(rule, job, at, next_restart(rule, source, min(plain + 1, length), length), out)
         if at < length:
-            at, out = _map_plain_run(rule.ascii_map, job, at, out)
+            at, out = runs.rewrite(job, at, out)
     target.set_length(out)
 
 
@@ -195,4 +204,6 @@ def add_rewrite(program: Program, rule: Any, source: Stream, target: Stream) -> 
     if hasattr(rule, "shortcuts"):
         same = rule.shortcuts.numpy() == np.arange(0x100) << 8 | 1
     unchanged = Unchanged(table(same[:0x80], np.uint8), table(same[0x80:], np.uint8))
-    program.add(rewrite_stream, rule, unchanged, source, target)
+    ignores_starts = isinstance(rule, CharMap) and rule.busy_openings() != ALL
+    runs = PlainRuns(rule.ascii_map, table([0xFF ^ START * ignores_starts], np.uint8))
+    program.add(rewrite_stream, rule, runs, unchanged, source, target)

@@ -1,18 +1,18 @@
 """Finds the strips of a stream that a rewriting rule has no need to see, and copies them.
 
-A strip's own text runs from the first restart in it to the first in the next strip. Those two
-places are its cuts, and it is quiet if no character between them is busy.
+A strip's own text runs from the first restart in it, which is its border, to the next strip's. It is
+quiet if no character of that text is busy.
 """
 
 from typing import Any, NamedTuple
 
 from gputok.backends.cuda.tiles import TILE, byte_of, bytes_with, marks_of
-from gputok.runtime.language import choose, device, int32, lowest_bit, without_lowest_bit
+from gputok.runtime.language import bytes_equal, choose, device, int32, lowest_bit, without_lowest_bit
 from gputok.runtime.warp import WARP, ballot, load_vector
 from gputok.stages import utf8
 from gputok.stages.rewrite import next_restart
 from gputok.stages.stream import SKIP, START, Stream
-from gputok.stages.traits import NEUTRAL, Traits, is_busy
+from gputok.stages.traits import NEUTRAL, UNLESS_SPACE, Traits, is_busy
 
 STRIP = 128
 _TILES = STRIP // TILE
@@ -37,19 +37,21 @@ class Survey(NamedTuple):
 
     @device
     def quiet_strips(self, rule: Any, source: Stream, at: int, count: int, lane: int) -> tuple[int, int]:
-        """A bit for each quiet one of `count` strips from `at` on. Lane k also gets strip k's first cut."""
+        """A bit for each quiet one of `count` strips from `at` on. Lane k also gets strip k's border."""
         length = source.length()
         busy = ballot(lane < count * _TILES and self.has_busy_char(source, at + lane * TILE))
-        edge = cut = min(at + lane * STRIP, length)
+        edge = border = min(at + lane * STRIP, length)
         is_sure = True
         if lane <= count:
-            cut = next_restart(rule, source, edge, min(edge + TILE, length))
-            # Before the cut, this tile's characters belong to the strip before.
-            has_chars = cut > edge and utf8.char_start(source.text, cut - 1) >= edge
-            is_sure = not has_chars or (lane < count and cut < edge + TILE and not busy >> lane * _TILES & 1)
+            border = next_restart(rule, source, edge, min(edge + TILE, length))
+            # Before the border, this tile's characters belong to the strip before.
+            has_chars = border > edge and utf8.char_start(source.text, border - 1) >= edge
+            is_sure = not has_chars or (
+                lane < count and border < edge + TILE and not busy >> lane * _TILES & 1
+            )
         sure = ballot(is_sure)
         is_quiet = lane < count and busy >> lane * _TILES & ~(-1 << _TILES) == 0
-        return ballot(is_quiet) & sure & sure >> 1, cut
+        return ballot(is_quiet) & sure & sure >> 1, border
 
     @device
     def has_busy_char(self, source: Stream, at: int) -> bool:
@@ -67,8 +69,11 @@ class Survey(NamedTuple):
             byte = byte_of(low, high, k)
             value = int32(choose(byte < 0x80, values.values[byte & 0x7F], NEUTRAL))
             busy, before = int32(busy | is_busy(before, value) << k), value
-        if self.traits.opening_is_busy:
-            busy |= bytes_with(low_marks, high_marks, START) | skipped << 1 & 0xFFFF | after_skip
+        if self.traits.busy_openings:
+            openings = bytes_with(low_marks, high_marks, START) | skipped << 1 & 0xFFFF | after_skip
+            if self.traits.busy_openings == UNLESS_SPACE:
+                openings &= ~bytes_with(bytes_equal(low, 0x20), bytes_equal(high, 0x20), 0x80)
+            busy |= openings
         leads = bytes_with(low & low << 1, high & high << 1, 0x80) & ~skipped
         while leads:
             k, leads = lowest_bit(leads), without_lowest_bit(leads)

@@ -17,7 +17,7 @@ CHARS = "ab.▁▁▂‐Ё丁é🙁"
 def test_fragments_start_wherever_no_token_reaches_across(seed):
     rng = random.Random(seed)
     tokens = {"".join(rng.choices(CHARS, k=2)) for _ in range(50)}
-    fragmenter = build_fragmenter(tokens, np.ones(KINDS, bool), only_before_marks=False)
+    fragmenter = build_fragmenter(tokens, np.ones(KINDS, bool))
     text = "".join(rng.choices(CHARS, k=3000))
     marks = run_stages([Stage(fragmenter)], [text.encode()]).marks.numpy()
     places = 1 + np.cumsum([len(char.encode()) for char in text])
