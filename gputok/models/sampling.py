@@ -62,7 +62,7 @@ class UnigramSampler(NamedTuple):
     def choose_tokens(self, text: U8, at: int, stop: int, scratch: Scratch, shift: int, seed: int) -> None:
         """Cell `shift + end` describes the paths that end at `end`.
 
-        It holds the log of their total weight (`scores`), the chosen token (`ranks`) and its start (`links`).
+        It holds the log of their total weight (`scores`), the chosen token (`ids`) and its start (`links`).
         """
         unigram, alpha, total = self.unigram, self.settings[STRENGTH] / ONE, 0.0
         for cell in range(shift + at + 1, shift + stop + 1):
@@ -78,7 +78,7 @@ class UnigramSampler(NamedTuple):
                     )
                     known = known or end == char_end
             if not known:
-                weight = total + alpha * unigram.scores[unigram.unknown_score]
+                weight = total + alpha * unigram.unknown_char_score()
                 seed = _offer(scratch, shift + char_end, at, unigram.unknowns.unk_id, weight, seed)
             at, total = char_end, scratch.scores[shift + char_end]
 
@@ -96,5 +96,5 @@ def _offer(scratch: Scratch, cell: int, start: int, token: int, weight: float, s
         is_chosen = shift_right(seed, 32) / ONE * (1.0 + ratio) < (1.0 if is_heavier else ratio)
     scratch.scores[cell] = total
     if is_chosen:
-        scratch.ranks[cell], scratch.links[cell] = token, start
+        scratch.ids[cell], scratch.links[cell] = token, start
     return seed

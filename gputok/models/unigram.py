@@ -41,8 +41,11 @@ class Unigram(NamedTuple):
 
     @device
     def encode(self, stream: Stream, start: int, stop: int, scratch: Scratch, base: int) -> int:
-        count, _, is_safe = self.solve(stream.text, start, stop, scratch, base, 0.0)
-        return count if is_safe else -count
+        return self.solve(stream.text, start, stop, scratch, base, 0.0)[0]
+
+    @device
+    def unknown_char_score(self) -> float:
+        return self.scores[self.unknown_score]
 
     @device
     def stays_below_recentring(self, total: float, size: int) -> bool:
@@ -56,11 +59,11 @@ class Unigram(NamedTuple):
     @outlined
     def solve(
         self, text: U8, start: int, stop: int, scratch: Scratch, base: int, total: float
-    ) -> tuple[int, float, bool]:
-        """The count of tokens, the sum after them, and whether no other `total` could change them.
+    ) -> tuple[int, float]:
+        """The count of tokens, negative if another `total` could change them; and the sum after them.
 
         The cell of a byte describes the best path that ends with it: its sum (`scores`), its last
-        token (`ranks`), where that starts (`links`), and its lead over the next best (`ends`).
+        token (`ids`), where that starts (`links`), and its lead over the next best (`ends`).
         """
         shift = base - start - 1
         for cell in range(base, base + stop - start):
@@ -76,22 +79,27 @@ class Unigram(NamedTuple):
             node = self.trie.root(0) if self.openers.get(code) else MISSING
             if node == MISSING and frontier <= at:
                 end, total = self.skip_unknowns(text, at, stop, total)
-                _offer(scratch, shift + end, at, self.unknowns.unk_id, total)
+                offer(scratch, shift + end, at, self.unknowns.unk_id, total)
                 at = end
                 continue
             while end < stop and node != MISSING:
                 node, token = self.trie.step(node, text[end])
                 end += 1
                 if token != MISSING:
-                    _offer(scratch, shift + end, at, token, self.add(total, self.scores[token]))
+                    offer(scratch, shift + end, at, token, self.add(total, self.scores[token]))
                     known, frontier = known or end == char_end, max(frontier, end)
             if not known:
-                candidate = self.add(total, self.scores[self.unknown_score])
-                _offer(scratch, shift + char_end, at, self.unknowns.unk_id, candidate)
+                candidate = self.add(total, self.unknown_char_score())
+                offer(scratch, shift + char_end, at, self.unknowns.unk_id, candidate)
             at, total, chars = char_end, scratch.scores[shift + char_end], chars + 1
-        lead, first = _reverse_path(scratch, shift, start, stop)
+        return self.best_path(text, start, stop, scratch, base, chars), total
+
+    @device
+    def best_path(self, text: U8, start: int, stop: int, scratch: Scratch, base: int, chars: int) -> int:
+        """Reads the tokens from the filled cells of so many characters. The count is as `solve` gives it."""
+        lead, first = _reverse_path(scratch, base - start - 1, start, stop)
         count = self.emit_path(text, start, first, scratch, base)
-        return count, total, not self.running_float32 or lead > chars + 1
+        return count if not self.running_float32 or lead > chars + 1 else -count
 
     @device
     def skip_unknowns(self, text: U8, at: int, stop: int, total: float) -> tuple[int, float]:
@@ -102,18 +110,21 @@ class Unigram(NamedTuple):
                 break
             if self.running_float32 and abs(total) > RECENTRE_AT:
                 total = 0.0
-            at, total = at + size, self.add(total, self.scores[self.unknown_score])
+            at, total = at + size, self.add(total, self.unknown_char_score())
         return at, total
 
     @device
     def emit_path(self, text: U8, start: int, end: int, scratch: Scratch, base: int) -> int:
-        """Unknown tokens in a row are one, which may itself be in the vocabulary."""
+        """Unknown tokens in a row are one, which may itself be in the vocabulary.
+
+        The result goes into the cells that held the path, but never gets ahead of the one being read.
+        """
         shift, out = base - start - 1, base
         while end != MISSING:
-            token, following = scratch.ranks[shift + end], scratch.links[shift + end]
+            token, following = scratch.ids[shift + end], scratch.links[shift + end]
             if token != self.unknowns.unk_id:
                 start, out = end, scratch.push(out, token, end)
-            elif following == MISSING or scratch.ranks[shift + following] != token:
+            elif following == MISSING or scratch.ids[shift + following] != token:
                 token = self.trie.exact(text, start, end)
                 if token == MISSING or self.running_float32:
                     out = self.unknowns.emit(text, start, end, scratch, out, False)
@@ -125,14 +136,15 @@ class Unigram(NamedTuple):
 
 
 @device
-def _offer(scratch: Scratch, cell: int, start: int, token: int, total: float) -> None:
+def offer(scratch: Scratch, cell: int, start: int, token: int, total: float) -> None:
+    """Keeps a path that ends in `token` if it is the best so far for its cell."""
     lead = _FAR_AHEAD
     if scratch.links[cell] != MISSING:
         lead = int(min(abs(total - scratch.scores[cell]) * _LEAD_STEPS, _FAR_AHEAD))
         if not total > scratch.scores[cell]:
             scratch.ends[cell] = min(scratch.ends[cell], lead)
             return
-    scratch.scores[cell], scratch.ranks[cell], scratch.links[cell], scratch.ends[cell] = (
+    scratch.scores[cell], scratch.ids[cell], scratch.links[cell], scratch.ends[cell] = (
         total,
         token,
         start,

@@ -14,7 +14,7 @@ import numpy as np
 from gputok.runtime.language import I32, U8, device
 from gputok.stages import utf8
 from gputok.stages.rewrite import ASCII_KEPT, INSERTED, Job, build_ascii_map, put_char
-from gputok.stages.stream import ALIGNMENT, SKIP, Stream
+from gputok.stages.stream import ALIGNMENT, NOTE_B, SKIP, Stream
 from gputok.stages.traits import TOP, Traits, build_traits
 from gputok.structures.char_table import CharTable, build_char_table
 from gputok.structures.key_index import MISSING, KeyIndex, build_key_index
@@ -24,6 +24,7 @@ from gputok.unicode.charset import CODE_POINTS
 
 CLASS = 0xFF
 _JOINS = 0x100  # Composes with some character before it.
+BLOCKED = NOTE_B  # A back end may put this on the last marks of a run, if it knows that none can compose.
 
 
 @device
@@ -93,7 +94,8 @@ class Compose(NamedTuple):
 
     @device
     def restarts(self, source: Stream, at: int) -> bool:
-        return _properties(self.properties, source, at) == 0 and not source.marks[at] & INSERTED
+        is_inert = _properties(self.properties, source, at) == 0 and not source.marks[at] & INSERTED
+        return is_inert or source.marks[at] & BLOCKED != 0
 
     @device
     def rewrite(self, job: Job, at: int, stop: int, out: int) -> tuple[int, int]:
@@ -123,7 +125,7 @@ class Compose(NamedTuple):
         originals = int(not source.marks[at] & INSERTED)
         is_starter = self.properties.get(code) & CLASS == 0
         at, blocking = at + size, -1  # The class of the last character that was left over.
-        while is_starter and not source.marks[at] & SKIP:
+        while is_starter and not source.marks[at] & (SKIP | BLOCKED):
             other, size = utf8.decode(source.text, at)
             kind, original = self.properties.get(other) & CLASS, not source.marks[at] & INSERTED
             pair = self.pairs.find(code << 21 | other) if blocking < kind else MISSING

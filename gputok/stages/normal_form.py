@@ -111,7 +111,7 @@ class NormalForm(NamedTuple):
         classes, canonical = properties & CLASS, tables.char_map("canonical")
         guards = np.where(properties > CLASS, 0, np.where(classes, classes, TOP))
         changes = entries != UNCHANGED
-        for code in self.compose.composed.tolist():  # These come back as they were.
+        for code in self.compose.composed.tolist():  # A composite is decomposed only to be composed again.
             parts = canonical.get(code, "")
             if parts and self.decompose.text_of(entries[code]) == parts and not properties[ord(parts[0])]:
                 changes[code] = False

@@ -35,9 +35,9 @@ class RunningUnigram(NamedTuple):
             if after != after:
                 after = self.unigram.solve(stream.text, at, end, self.spare, 0, total)[1]
             at, total = end, after
-        count, total, _ = self.unigram.solve(stream.text, start, stop, scratch, base, total)
+        count, total = self.unigram.solve(stream.text, start, stop, scratch, base, total)
         stream.state[CURSOR], self.total[0] = stop, total
-        return -count
+        return -abs(count)
 
     @device
     def known_sum(self, stream: Stream, at: int, end: int, total: float) -> float:

@@ -1,9 +1,11 @@
 """A pipeline in the form that suits a GPU, with its tables there."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from gputok.backends.cuda.gpu import Gpu
+from gputok.backends.cuda.long_runs import SqueezeSpaces, sort_for
 from gputok.backends.cuda.merging import build_warp_merger
 from gputok.backends.cuda.short_pieces import ONE_LANE_CLASSES, OneLane
 from gputok.backends.cuda.state import SIZE_CLASSES
@@ -17,17 +19,20 @@ from gputok.stages.canonical import Compose, Reorder
 from gputok.stages.char_map import CharMap
 from gputok.stages.fragments import Fragmenter
 from gputok.stages.match import Matcher
-from gputok.stages.normal_form import build_normal_form
+from gputok.stages.normal_form import NormalForm, build_normal_form
+from gputok.stages.spaces import Collapser
 
 
 class Rewrite(NamedTuple):
     rule: Any
-    survey: Survey | NoSurvey
+    survey: Survey | NoSurvey = NoSurvey()
+    reports_long_runs: bool = False
 
 
 class Program(NamedTuple):
     pipeline: Pipeline
     stages: tuple[Finder | Matcher | Fragmenter | Rewrite, ...]
+    long_run_stages: tuple[Any, ...]  # For a slice in which one of `stages` has reported a long run.
     worker: Any  # For `encode_short`.
     short_classes: int  # How many size classes it takes. Misses of the others are encoded in the arena.
 
@@ -36,13 +41,17 @@ def build_program(gpu: Gpu, host: Pipeline) -> Program:
     """An aligned run takes the general way at each turn."""
     pipeline, model = host.with_tables(gpu.tables), host.model.tables
     stages = tuple(map(gpu.tables, _stages_of(host)))
+    can_report = any(isinstance(stage, Rewrite) and stage.reports_long_runs for stage in stages)
+    long_run_stages = tuple(map(gpu.tables, _long_run_stages(host))) if can_report else ()
+    program = Program(pipeline, stages, long_run_stages, None, 0)
     if host.aligned:
-        return Program(pipeline, stages, None, 0)
+        return program
     if not isinstance(model, Bpe):
-        return Program(pipeline, stages, OneLane(pipeline.model.tables), ONE_LANE_CLASSES)
+        return program._replace(worker=OneLane(pipeline.model.tables), short_classes=ONE_LANE_CLASSES)
     if merger := build_warp_merger(model):
         merger = merger._replace(bpe=pipeline.model.tables, pairs=gpu.tables(merger.pairs))
-    return Program(pipeline, stages, merger, SIZE_CLASSES - 1 if merger else 0)
+        return program._replace(worker=merger, short_classes=SIZE_CLASSES - 1)
+    return program
 
 
 def _stages_of(pipeline: Pipeline) -> Iterator[Any]:
@@ -60,7 +69,22 @@ def _stages_of(pipeline: Pipeline) -> Iterator[Any]:
             yield stage
         else:
             traits = stage.traits() if hasattr(stage, "traits") and not pipeline.aligned else None
-            yield Rewrite(stage, Survey(traits) if traits else NoSurvey())
+            reports = not aligns and isinstance(stage, NormalForm | Reorder | Collapser)
+            yield Rewrite(stage, Survey(traits) if traits else NoSurvey(), reports)
+
+
+def _long_run_stages(pipeline: Pipeline) -> Iterator[Any]:
+    """Their kernels are those of an aligned run, so `gputok compile` has them too."""
+    for stage, following in pairwise([*(stage.tables for stage in pipeline.stages), None]):
+        if isinstance(stage, Reorder):
+            sort = sort_for(stage)
+            if isinstance(following, Compose):
+                yield from (sort._replace(before_composing=True), Rewrite(following))
+            yield sort
+        elif isinstance(stage, Collapser):
+            yield from (SqueezeSpaces(), Rewrite(stage))
+        elif not isinstance(stage, Compose):
+            yield stage if isinstance(stage, Finder | Matcher | Fragmenter) else Rewrite(stage)
 
 
 def _fused(first: Matcher, second: Any) -> Matcher | None:

@@ -19,7 +19,11 @@ def size_class(size: int) -> int:
 
 @device
 def queue_start(capacity: int, size_class: int) -> int:
-    """A class has room for as many of its shortest pieces as a stream can hold. Class 1 needs an eighth."""
+    """Each queue has room for a stream full of its shortest pieces.
+
+    That is a cell for each byte in class 0. Class 1 has pieces of nine bytes or more, so an eighth
+    as many cells will do, class 2 a sixteenth, and so on. The formula is the sum of those before.
+    """
     return capacity + (capacity >> 2) - (capacity >> size_class + 1) if size_class else 0
 
 

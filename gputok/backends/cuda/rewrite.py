@@ -8,13 +8,13 @@ everything from the first restart among them to the next lane's.
 
 from typing import Any, NamedTuple
 
-from gputok.backends.cuda.state import PEAK
+from gputok.backends.cuda.state import LONG_RUN, PEAK
 from gputok.backends.cuda.sums import Sums
 from gputok.backends.cuda.survey import STRIP
 from gputok.backends.cuda.tiles import THREADS, WARPS
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import I32, I64, device
-from gputok.runtime.warp import WARP, load_vector, shuffle, store_vector, warp_prefix
+from gputok.runtime.warp import WARP, load_vector, relaxed, shuffle, store_vector, warp_prefix
 from gputok.stages.rewrite import next_restart, run_rule
 from gputok.stages.stream import Stream
 from gputok.structures.char_table import CharTable
@@ -31,6 +31,7 @@ class Strips(NamedTuple):
     notes: I64
     starts: I32  # [strip, lane]: where a lane's output starts within its strip's.
     per_warp: int  # Four, or one where the stream is too short to fill the device.
+    patience: int  # A lane gives up if so many bytes have no restart.
 
 
 class ByteJob(NamedTuple):
@@ -68,11 +69,15 @@ class ByteJob(NamedTuple):
 
 
 @device
-def _rewrite_share(share: int, rule: Any, job: ByteJob, out: int) -> int:
-    length = job.source.length()
-    stop = min((share + 1) * SHARE, length)
-    at = next_restart(rule, job.source, share * SHARE, stop)
-    end = next_restart(rule, job.source, stop, length) if at < stop else at
+def _rewrite_share(share: int, rule: Any, job: ByteJob, out: int, patience: int) -> int:
+    """Returns the end of the output. A lane that gives up returns one that overflows the stream."""
+    source = job.source
+    stop = min((share + 1) * SHARE, source.length())
+    at = next_restart(rule, source, share * SHARE, stop)
+    end = next_restart(rule, source, stop, min(stop + patience, source.length())) if at < stop else at
+    if end == stop + patience:
+        relaxed(source.state)[LONG_RUN] = 1
+        return source.capacity + 1
     return run_rule(rule, job, at, end, out)[1]
 
 
@@ -81,20 +86,21 @@ def count_rewrite(item: int, rule: Any, survey: Any, source: Stream, strips: Str
     if item // THREADS * WARPS * strips.per_warp * STRIP >= source.length():
         return
     first, lane = item // WARP * strips.per_warp, item & WARP - 1
-    quiet, cut = survey.quiet_strips(rule, source, first * STRIP, strips.per_warp, lane)
-    next_cut, total, before = shuffle(cut, lane + 1), 0, 0
+    quiet, border = survey.quiet_strips(rule, source, first * STRIP, strips.per_warp, lane)
+    next_border, total, before = shuffle(border, lane + 1), 0, 0
     for k in range(strips.per_warp):
         before = total if lane == k else before
         if quiet >> k & 1:
-            total += shuffle(next_cut - cut, k)
+            total += shuffle(next_border - border, k)
             continue
         share = (first + k) * WARP + lane
-        size = min(_rewrite_share(share, rule, ByteJob(source, source, 0), 0), source.capacity + 1)
+        size = _rewrite_share(share, rule, ByteJob(source, source, 0), 0, strips.patience)
+        size = min(size, source.capacity + 1)
         through = warp_prefix(size, lane)
         strips.starts[share], total = through - size, total + shuffle(through, WARP - 1)
     before += sums.add(item, total)
     if lane < strips.per_warp:
-        copied = cut << 32 | next_cut if quiet >> lane & 1 else _NOT_COPIED
+        copied = border << 32 | next_border if quiet >> lane & 1 else _NOT_COPIED
         store_vector(strips.notes, 2 * (first + lane), before, copied)
 
 
@@ -118,6 +124,6 @@ def write_rewrite(
         if copied == _NOT_COPIED:
             share = strip * WARP + lane
             job = ByteJob(source, target, target.capacity)
-            _rewrite_share(share, rule, job, base + out + strips.starts[share])
+            _rewrite_share(share, rule, job, base + out + strips.starts[share], strips.patience)
         else:
             survey.copy(source, copied >> 32, copied & 0xFFFFFFFF, target, base + out, lane)

@@ -12,7 +12,7 @@ from gputok.backends.cuda.collate import checked_padding
 from gputok.backends.cuda.gpu import Gpu
 from gputok.backends.cuda.load import TextRows
 from gputok.backends.cuda.program import build_program
-from gputok.backends.cuda.state import ARENA_USED, ARENA_USED_AGAIN, LONGEST, PEAK, TOTAL
+from gputok.backends.cuda.state import ARENA_USED, ARENA_USED_AGAIN, LONG_RUN, LONGEST, PEAK, TOTAL
 from gputok.backends.cuda.workspace import Room, Workspace
 from gputok.backends.layout import Matrix, new_matrix
 from gputok.backends.locations import locate_tokens
@@ -106,7 +106,8 @@ class Runner:
         """Never reads back, and so cannot run again. It takes all the room that is within reason."""
         most = min(text.length * self.pipeline.growth, max(4 * text.length, _UNSYNCED_CAPACITY))
         matrix, status = new_matrix(self._gpu.empty, text.rows, padding), self._gpu.empty(1, torch.int64)
-        space, release = self._workspace(_roomy(capacity_for(int(most)), text.rows), False)
+        room = _roomy(capacity_for(int(most)), text.rows)._replace(long_runs="leave")
+        space, release = self._workspace(room, False)
         ids, offsets, _ = space.output
         with Tokens(ids, offsets, offsets[1:], text.rows, release=release) as tokens:
             space.run(text.as_rows(), specials, checked_padding(tokens, frame, matrix, space.state, status))
@@ -116,14 +117,14 @@ class Runner:
         """One last used on this stream, and the way to give it back. A caller's graph keeps its own."""
         if self._gpu.is_capturing():
             return Workspace(self._gpu, self.program, room, samples), None
-        key = samples, self._gpu.stream()
+        key = samples, room.long_runs, self._gpu.stream()
         space = self._take_idle(key, room) or Workspace(self._gpu, self.program, room, samples)
         return space, functools.partial(self._keep, key, space)
 
     def _take_idle(self, key: Hashable, room: Room) -> Workspace | None:
         """Launches cover a workspace's whole capacity, so one that is far too large will not do."""
         for entry in list(self.idle):
-            capacity, rows, arena = entry[1].room
+            capacity, rows, arena, _ = entry[1].room
             fits = (
                 room.capacity <= capacity <= 2 * room.capacity and room.rows <= rows and room.arena <= arena
             )
@@ -150,6 +151,8 @@ def _cells_wanted(state: list[int]) -> int:
 
 def _larger(room: Room, state: list[int], length: int) -> Room:
     """The room to try after a run has overflowed. Its state says what it got as far as wanting."""
+    if state[LONG_RUN]:
+        return room._replace(long_runs="share")
     if state[PEAK] <= room.capacity:
         return room._replace(arena=int(_cells_wanted(state) * _SPARE))
     return room._replace(capacity=grown(room.capacity, length, int(state[PEAK] * _SPARE)))

@@ -33,9 +33,9 @@ def follow_sums(item: int, model: Unigram, stream: Stream, slots: Slots, has_edg
             if slots.doubtful[at] or not is_sure:
                 base = arena.take(stream, ARENA_USED_AGAIN, end - at)
                 if base != NO_ROOM:
-                    count, after, _ = model.solve(stream.text, at, end, arena.scratch, base, total)
+                    count, after = model.solve(stream.text, at, end, arena.scratch, base, total)
                     slots.erase(at, end)
-                    slots.place(stream, at, arena.scratch, base, count)
+                    slots.place(stream, at, arena.scratch, base, abs(count))
             at, total = end, after
 
 

@@ -12,6 +12,7 @@ SIZE_CLASSES = 9  # Of missed pieces: up to 8 bytes, up to 16, ... up to 1,024, 
     LONGEST,  # Tokens in the longest row.
     ARENA_USED,  # Cells that long pieces have asked for.
     ARENA_USED_AGAIN,  # The same, by the kernel that encodes some pieces a second time.
+    LONG_RUN,  # Set if a rewrite gave up: see long_runs.py.
     MISSES,  # The length of each size class's queue.
-) = range(STATUS + 1, STATUS + 9)
+) = range(STATUS + 1, STATUS + 10)
 STATE_WORDS = MISSES + SIZE_CLASSES

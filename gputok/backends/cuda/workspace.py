@@ -7,7 +7,9 @@ replay them. Two pools of memory serve several kernels in turn:
     second pool    where each thread of a rewrite starts, then the queues, then the output
 """
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -15,8 +17,10 @@ from gputok.backends.cuda import driver, match
 from gputok.backends.cuda.added import find_added
 from gputok.backends.cuda.fragments import cut_fragments
 from gputok.backends.cuda.gpu import Gpu, Launch, launch_over
+from gputok.backends.cuda.lattice import encode_lattices
 from gputok.backends.cuda.load import TextRows, load_text, start_run
 from gputok.backends.cuda.long_pieces import Arena, Windows, encode_long, margin_for, mend_seams
+from gputok.backends.cuda.long_runs import PATIENCE
 from gputok.backends.cuda.look_up import look_up
 from gputok.backends.cuda.program import Program, Rewrite
 from gputok.backends.cuda.queues import Queues, queue_cells
@@ -33,6 +37,7 @@ from gputok.models.model import new_scratch
 from gputok.models.piece_table import MAX_IDS
 from gputok.models.randomness import RANDOM_WORDS
 from gputok.models.spans import SPAN_WORDS
+from gputok.models.unigram import Unigram
 from gputok.runtime.warp import WARP
 from gputok.stages.added import EXTENT_WORDS, Finder
 from gputok.stages.fragments import Fragmenter
@@ -49,6 +54,8 @@ class Room(NamedTuple):
     capacity: int  # Bytes of text at any stage: a multiple of BLOCK_BYTES.
     rows: int
     arena: int  # Cells.
+    # What becomes of a long run (see long_runs.py). A call that cannot run again leaves it to one thread.
+    long_runs: Literal["leave", "report", "share"] = "report"
 
 
 class _Pool:
@@ -70,7 +77,7 @@ class Workspace:
     def __init__(self, gpu: Gpu, program: Program, room: Room, samples: bool) -> None:
         self._gpu, self._pipeline, self.room, self.scratch_bytes = gpu, program.pipeline, room, 0
         self._tiles, capacity = room.capacity // TILE, room.capacity
-        self._launches: list[Launch] = []
+        self._launches: list[Launch | Callable[[], None]] = []
         self._graphs: dict[int, driver.Graph | None] = {}  # By the function that ends the run.
         self._first = _Pool(self._buffer(4 * capacity + 8 * SLACK, torch.uint8))
         self._second = _Pool(self._buffer(4 * queue_cells(capacity), torch.uint8))
@@ -96,16 +103,24 @@ class Workspace:
         self._add(self._tiles, count_tokens, stream, slots.ids, sums, starts)
         self._add(self._tiles, compact, stream, slots, sums, starts, self.output)
         self.summary = launch_over(room.rows, summarise, stream, offsets)
-        self._calls = list(map(gpu.prepare, self._launches))
+        self._calls = [gpu.prepare(step) if isinstance(step, Launch) else step for step in self._launches]
 
     def run(self, rows: TextRows, specials: int, last: Launch) -> None:
-        """From the second time that a run ends in the same kernel, it is one launch of a graph."""
+        """Queues every kernel, and then `last`, which is the one that pads or summarises.
+
+        The first run with a given `last` launches them one by one. Later runs replay a CUDA graph.
+        """
         gpu, loaded = self._gpu, self._loaded
         start = gpu.prepare(
             launch_over(1, start_run, rows, specials, loaded, self._counters, len(self._counters))
         )
         load, end = gpu.prepare(launch_over(self._tiles, load_text, rows, loaded)), gpu.prepare(last)
-        calls, key = [start, load, *self._calls, end], end.node.function
+        calls: list[Any] = [start, load, *self._calls, end]
+        key = end.node.function
+        if self.room.long_runs == "share":  # Its tensor operations read back, so they cannot be in a graph.
+            for call in calls:
+                call() if callable(call) else gpu.context.launch([call], gpu.stream())
+            return
         if key not in self._graphs:
             self._graphs[key] = None
             return gpu.context.launch(calls, gpu.stream())
@@ -130,7 +145,8 @@ class Workspace:
 
     def _add_stages(self, program: Program) -> Stream:
         """Rewrites go back and forth between two streams, and end in the one that is not in a pool."""
-        stages, aligned = program.stages, self._pipeline.aligned
+        stages = program.long_run_stages if self.room.long_runs == "share" else program.stages
+        aligned = self._pipeline.aligned
         rewrites = sum(isinstance(tables, Rewrite) for tables in stages)
         codes = self._first.take(self.room.capacity, torch.int16)
         pair = [self._new_stream(self._buffer)]
@@ -148,9 +164,11 @@ class Workspace:
                 self._add_matcher(tables, stream, codes)
             elif isinstance(tables, Fragmenter):
                 self._add(self._tiles, cut_fragments, tables, stream)
-            else:
+            elif isinstance(tables, Rewrite):
                 rewrites -= 1
                 stream = self._add_rewrite(tables, stream, pair[rewrites & 1])
+            else:
+                self._launches.append(functools.partial(tables.apply, stream))
         return stream
 
     def _add_matcher(self, matcher: Matcher, stream: Stream, codes: torch.Tensor) -> None:
@@ -173,9 +191,11 @@ class Workspace:
             pool.take(2 * capacity // STRIP, torch.int64),
             pool.take(capacity // SHARE, torch.int32),
         )
-        strips, threads = Strips(notes, starts, per_warp), capacity // (SHARE * per_warp)
-        self._add(threads, count_rewrite, *rewrite, source, strips, sums)
-        self._add(threads, write_rewrite, *rewrite, source, target, strips, sums)
+        reports = rewrite.reports_long_runs and self.room.long_runs == "report"
+        strips = Strips(notes, starts, per_warp, PATIENCE if reports else capacity)
+        threads = capacity // (SHARE * per_warp)
+        self._add(threads, count_rewrite, rewrite.rule, rewrite.survey, source, strips, sums)
+        self._add(threads, write_rewrite, rewrite.rule, rewrite.survey, source, target, strips, sums)
         return target
 
     def _add_model(self, program: Program, stream: Stream, samples: bool) -> Slots:
@@ -190,8 +210,14 @@ class Workspace:
             doubtful=self._buffer(capacity if has_doubts else 1, torch.uint8),
             has_doubts=has_doubts,
         )
+        # Where the device has warps to spare, every Unigram miss gets one.
+        has_lattices, is_small = (
+            isinstance(model, Unigram) and not stream.aligned,
+            capacity < _FILLS_THE_DEVICE,
+        )
+        short_classes = 0 if has_lattices and is_small else program.short_classes
         queues = Queues(
-            self._second.afresh().take(queue_cells(capacity), torch.int32), capacity, program.short_classes
+            self._second.afresh().take(queue_cells(capacity), torch.int32), capacity, short_classes
         )
         margin = 0 if stream.aligned else margin_for(pipeline.model.longest)
         seams = capacity // (2 * margin) + 1 if margin else 1
@@ -207,8 +233,13 @@ class Workspace:
             self._launches.append(
                 Launch(encode_short, warps, WARP, (program.worker, stream, slots, queues, warps))
             )
-        threads = -(-capacity // (_BYTES_PER_LONG_THREAD * THREADS)) * THREADS
-        self._add(threads, encode_long, model, stream, slots, queues, windows, arena, threads)
+        if has_lattices:
+            warps = capacity // (_BYTES_PER_LONG_THREAD * (1 if is_small else WARP))
+            arguments = model, stream, slots, queues, has_edge, arena, warps
+            self._launches.append(Launch(encode_lattices, warps, WARP, arguments))
+        else:
+            threads = -(-capacity // (_BYTES_PER_LONG_THREAD * THREADS)) * THREADS
+            self._add(threads, encode_long, model, stream, slots, queues, windows, arena, threads)
         if margin:
             self._add(seams, mend_seams, model, stream, slots, queues, windows, arena)
         if has_doubts:
