@@ -8,7 +8,7 @@ from gputok.backends.capacity import capacity_for, grown
 from gputok.backends.chunks import Chunk, divide, whole
 from gputok.backends.cpu.collate import CpuCollator
 from gputok.backends.cpu.collector import Collector, Part
-from gputok.backends.cpu.encode import Caches
+from gputok.backends.cpu.deferred import Caches
 from gputok.backends.cpu.lone_row import MOST_CHARS, LoneRow
 from gputok.backends.cpu.long_pieces import new_long_pieces
 from gputok.backends.cpu.program import Launcher

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gputok.backends.cpu.encode import Caches, Output, add_model, new_output
+from gputok.backends.cpu.deferred import Caches, Output
+from gputok.backends.cpu.encode import add_model, new_output
 from gputok.backends.cpu.load import stream_of
 from gputok.backends.cpu.long_pieces import new_long_pieces
 from gputok.backends.cpu.program import Launcher, Program

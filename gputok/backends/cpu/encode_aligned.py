@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gputok.backends.cpu.encode import Output
+from gputok.backends.cpu.deferred import Output
 from gputok.models.model import Scratch
 from gputok.models.piece_table import PieceTable
 from gputok.models.spans import Spans

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from gputok.backends.chunks import Chunk
-from gputok.backends.cpu.encode import Caches, add_model, new_output
+from gputok.backends.cpu.deferred import Caches
+from gputok.backends.cpu.encode import add_model, new_output
 from gputok.backends.cpu.encode_aligned import encode_aligned
 from gputok.backends.cpu.load import CALL_WORDS, FIRST_ROW, STATE_WORDS, STOP_ROW, TABLE, TRUST, load_rows
 from gputok.backends.cpu.program import Launcher, Program
