@@ -1,5 +1,6 @@
-"""Single calls: short strings, truncation, decoding, loading, starting up and long runs."""
+"""Single calls: short strings, truncation, decoding and long runs."""
 
+import functools
 import statistics
 import time
 from pathlib import Path
@@ -54,10 +55,6 @@ def _single_calls(data: Path, name: str):
     times = medians(lambda: tok(next(ours)), lambda: wrapped(next(theirs), return_tensors="pt"), rounds=3000)
     yield row("one short string to tensors, µs", *(1e6 * t for t in times), "transformers")
 
-    ours, theirs = iter(messages[3000:]), iter(messages[3000:])
-    times = medians(lambda: tok.encode(next(ours)), lambda: reference.encode(next(theirs)).ids, rounds=3000)
-    yield row("one short string to a list, µs", *(1e6 * t for t in times), "tokenizers 0.23")
-
     warm, texts = corpus(data, "english")
     tok.encode_batch(warm)
     whole = "\n".join(texts)
@@ -79,15 +76,14 @@ def _single_calls(data: Path, name: str):
 
 
 def scaling(data: Path, names) -> Table:
-    rows, small, large = [], long_runs(10**6), long_runs(10**7)
+    rows, small, large = [], long_runs(300_000), long_runs(3_000_000)
     for name in names:
         tok, row = load(data, name), {"tokenizer": name}
-        tok.encode("warm up")
+        encode = functools.partial(tok.encode_batch, dtype=torch.int32)
         for kind in small:
-            one, ten = (
-                seconds(lambda tok=tok, text=texts[kind]: tok.encode_batch(text, dtype=torch.int32))
-                for texts in (small, large)
+            one, ten = medians(
+                *(functools.partial(encode, texts[kind]) for texts in (small, large)), rounds=3
             )
-            row[kind] = f"{1e3 * one:.0f} / {1e3 * ten:.0f}"
+            row[kind] = f"{1e3 * ten:.0f} ({ten / one:.1f})"
         rows.append(row)
-    return Table("One text with no word boundary: milliseconds for 1 MB / for 10 MB", rows)
+    return Table("One text with no word boundary: milliseconds for 3 MB (times those for 300 kB)", rows)

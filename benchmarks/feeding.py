@@ -1,7 +1,4 @@
-"""Batches from shuffled shards, beside nanoGPT's way and Megatron's. Each runs in a process, for its memory.
-
-python -m benchmarks.feeding DATA
-"""
+"""Batches from shuffled shards, beside nanoGPT's way and Megatron's. Each has a process, for its memory."""
 
 import importlib.util
 import json
@@ -140,10 +137,7 @@ def _measure(data: Path, name: str, shards: Path, cache: Path) -> dict[str, floa
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 2:
-        print(feeding(Path(sys.argv[1])).markdown())
-    else:
-        threads, data, loader_name, folder = sys.argv[1:]
-        torch.set_num_threads(int(threads))
-        with tempfile.TemporaryDirectory() as cache_folder:
-            print(json.dumps(_measure(Path(data), loader_name, Path(folder), Path(cache_folder))))
+    threads, data, loader_name, folder = sys.argv[1:]
+    torch.set_num_threads(int(threads))
+    with tempfile.TemporaryDirectory() as cache_folder:
+        print(json.dumps(_measure(Path(data), loader_name, Path(folder), Path(cache_folder))))
