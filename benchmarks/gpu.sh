@@ -7,7 +7,7 @@ set -uo pipefail
 data=$(realpath "${1:?give the folder that holds tokenizers/ and corpus/}")
 out=$(realpath -m "${2:-$(dirname "$0")/results}")
 cd "$(dirname "$0")/.." || exit 1
-export HF_HUB_OFFLINE=1 GPUTOK_REQUIRE_CUDA=1 GPUTOK_TEST_DATA=$data
+export HF_HUB_OFFLINE=1 GPUTOK_REQUIRE_CUDA=1 GPUTOK_TEST_DATA=$data GPUTOK_TEST_EFFORT=1
 python -c "import sys, torch; torch.cuda.is_available() or sys.exit('There is no GPU.')" || exit 1
 
 failed=0

@@ -2,13 +2,23 @@ import os
 from pathlib import Path
 
 import pytest
+
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Spinning threads crawl beside other tests.
+
 import torch
+
+from tests.texts import EFFORT
 
 os.environ["GPUTOK_REQUIRE_CUDA"] = "1"  # Falling back to the CPU is a failure here.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 CUDA = pytest.param("cuda", marks=[needs_cuda, pytest.mark.cuda])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not EFFORT:
+        pytest.skip("it is slow: set GPUTOK_TEST_EFFORT=1, as CI does")
 
 
 @pytest.fixture(params=["cpu", "simulated", CUDA])

@@ -30,8 +30,8 @@ def test_links(page):
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
-def test_notebook(path, monkeypatch):
-    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # Spinning threads crawl beside other tests.
+@pytest.mark.slow
+def test_notebook(path):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     notebook = nbclient.execute(nbformat.read(path, 4), cwd=ROOT, timeout=300)
     assert any(cell.get("outputs") for cell in notebook.cells)

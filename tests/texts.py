@@ -5,8 +5,9 @@ import os
 import random
 from pathlib import Path
 
-# Multiplies the cases in each property test, and moves their seeds.
-EFFORT, SEED = (int(os.environ.get("GPUTOK_TEST_EFFORT", "1")), int(os.environ.get("GPUTOK_TEST_SEED", "0")))
+# Multiplies the cases in each property test, and moves their seeds. CI sets an effort of 1. Without
+# any, a run is quick: it takes a fifth of those cases, and leaves out the tests that are marked slow.
+EFFORT, SEED = (int(os.environ.get("GPUTOK_TEST_EFFORT", "0")), int(os.environ.get("GPUTOK_TEST_SEED", "0")))
 
 _lines = Path(__file__).with_name("tricky.jsonl").read_bytes().splitlines()
 ALL_TRICKY = [json.loads(line)["text"] for line in _lines]
@@ -42,7 +43,7 @@ _ODD = [
 
 
 def seeds(count):
-    return range(SEED, SEED + count * EFFORT)
+    return range(SEED, SEED + (count * EFFORT or -(-count // 5)))
 
 
 def sentences(count, seed=0):

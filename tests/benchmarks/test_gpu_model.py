@@ -28,6 +28,7 @@ def run(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "spm bpe"])
+@pytest.mark.slow
 def test_json(run, family):
     failed, printed = run(family, "--json")
     figures = json.loads(printed)

@@ -152,6 +152,7 @@ def test_qwen3(data):
     assert labelled(tok, messages) == ["one<|im_end|>", "<think>\nso\n</think>\n\ntwo<|im_end|>"]
 
 
+@pytest.mark.slow
 def test_the_templates_that_trl_ships(tok):
     if not (trl := importlib.util.find_spec("trl")):
         pytest.skip("trl is not installed")

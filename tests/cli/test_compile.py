@@ -91,6 +91,7 @@ def names(builds):
 
 
 @pytest.mark.parametrize("family", ["bert", "t5", "llama", "spm unigram"])
+@pytest.mark.slow
 def test_its_calls_reach_every_kernel_that_other_calls_do(family, used):
     compile.use_kernels(trained.load(family), cuda=False)
     compiled = set(used)
@@ -123,6 +124,7 @@ print("numba" in sys.modules)
 """
 
 
+@pytest.mark.slow
 def test_no_later_call_imports_numba(tmp_path):
     file, folder = tmp_path / "tokenizer.json", tmp_path / "cache"
     file.write_bytes(trained.source("roberta") + b" " * (1 << 17))  # Large enough to have its tables kept.

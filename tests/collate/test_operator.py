@@ -29,6 +29,7 @@ def test_bad_text_sets_a_flag_and_gives_padding(backend, offsets, cause):
 
 
 @pytest.mark.parametrize(("compiler", "mode"), [("aot_eager", None), ("inductor", "reduce-overhead")])
+@pytest.mark.slow
 def test_torch_compile(backend, compiler, mode):
     tok, embedding = on(backend, trained.load("bert")), torch.randn(500, 4)
     embedding = embedding.to(tok.device)

@@ -59,16 +59,27 @@ HUB_NAMES = [
 
 @functools.cache
 def documents(data):
-    """All four corpora with GPUTOK_TEST_EFFORT above 1; otherwise their first quarters."""
+    """The whole corpora with GPUTOK_TEST_EFFORT above 1; otherwise their first quarters."""
     return [text for name in CORPORA for part in corpus(data, name)[: 1 + (EFFORT > 1)] for text in part]
+
+
+def unchecked(backend, loaded):
+    """Looking for races makes the simulator much slower. The tests on small tokenizers always do it."""
+    return on(backend, loaded, check_races=EFFORT > 1)
+
+
+def assert_details(backend, loaded, reference, texts):
+    """Offsets, word ids, masks and decoding. The simulator takes a third, or all with more effort."""
+    step = 3 if backend == "simulated" and EFFORT <= 1 else 1
+    assert_like_tokenizers(unchecked(backend, loaded), reference, texts[::step])
 
 
 def assert_ids(backend, loaded, texts, expected):
     """The simulator is slow, so it takes every so many rows, to make 300 kB; or all with more effort."""
-    step = 1 + sum(map(len, texts)) // 300_000 if backend == "simulated" and EFFORT == 1 else 1
+    step = 1 + sum(map(len, texts)) // 300_000 if backend == "simulated" and EFFORT <= 1 else 1
     hard = len(hard_texts())  # These come last, and are all taken.
     taken = [*range(0, len(texts) - hard, step), *range(len(texts) - hard, len(texts))]
-    rows = on(backend, loaded).encode_batch([texts[k] for k in taken])
+    rows = unchecked(backend, loaded).encode_batch([texts[k] for k in taken])
     assert_rows([texts[k] for k in taken], rows.tolist(), [expected[k] for k in taken])
 
 
@@ -99,7 +110,7 @@ def test_tokenizer_json(data, name, backends):
     assert loaded.get_vocab() == reference.get_vocab()
     for backend in backends:
         assert_ids(backend, loaded, texts, expected)
-        assert_like_tokenizers(on(backend, loaded), reference, short_texts(data, added))
+        assert_details(backend, loaded, reference, short_texts(data, added))
 
 
 @pytest.mark.parametrize("name", MODEL_FILES)
@@ -159,7 +170,7 @@ def test_patterns_of_other_families(data, name, backends):
     expected = [encoding.ids for encoding in reference.encode_batch_fast(texts)]
     for backend in backends:
         assert_ids(backend, loaded, texts, expected)
-        assert_like_tokenizers(on(backend, loaded), reference, short_texts(data))
+        assert_details(backend, loaded, reference, short_texts(data))
 
 
 @pytest.mark.parametrize("name", HUB_NAMES)
@@ -173,8 +184,8 @@ def test_hub_tokenizer(hub, data, name, backends):
     reference.no_padding()
     reference.no_truncation()
     for backend in backends:
-        assert_like_tokenizers(
-            on(backend, loaded), reference, short_texts(data, [loaded.unk_token, loaded.mask_token or "<s>"])
+        assert_details(
+            backend, loaded, reference, short_texts(data, [loaded.unk_token, loaded.mask_token or "<s>"])
         )
 
 

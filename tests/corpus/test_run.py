@@ -90,6 +90,7 @@ def test_megatron_reads_the_shards(vocab_size, tok, tmp_path):
     assert torch.cat(list(windows)).tolist() == flat[: len(flat) // 1000 * 1000].tolist()
 
 
+@pytest.mark.slow
 def test_a_record_of_100_megabytes(tok, tmp_path):
     text = " " + " ".join(sentences(500))
     count = 100_000_000 // len(text.encode()) + 1
@@ -208,6 +209,7 @@ def wait_for(condition):
         time.sleep(0.002)
 
 
+@pytest.mark.slow
 def test_threads_a_kill_and_a_full_disk_change_no_byte(tmp_path):
     path = written(tmp_path / "a.jsonl", CLEAN * 400)
     summary = subprocess.run(

@@ -59,8 +59,8 @@ def test_strings_are_read_in_place():
     ("backend", "chunk"),
     [
         ("checked", 500),
-        ("simulated", None),
-        ("simulated", 7000),
+        pytest.param("simulated", None, marks=pytest.mark.slow),
+        pytest.param("simulated", 7000, marks=pytest.mark.slow),
         ("cpu", 300),
         pytest.param("cuda", 20_000, marks=CUDA.marks),
     ],
@@ -77,6 +77,7 @@ def test_chunks_change_nothing(family, backend, chunk):
     check(on(backend, trained.load(family), chunk), trained.reference(family), texts)
 
 
+@pytest.mark.slow
 def test_the_running_sum_of_sentencepiece_is_recentred(backend):
     proto = trained.proto_of(trained.source("spm unigram"))
     for piece in proto.pieces:

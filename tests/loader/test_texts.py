@@ -132,6 +132,7 @@ def train_one_rank(rank, tok, folder):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_processes_share_the_data_and_stop_together(tok, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(train_one_rank, (tok, tmp_path), nprocs=2)

@@ -21,6 +21,7 @@ def torchrun(ranks, folder, steps):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the script names Linux's loopback interface")
+@pytest.mark.slow
 def test_two_ranks_stop_and_one_resumes_and_each_row_is_seen_once(tok, texts, tmp_path):
     corpus = corpus_of(texts, tok, tmp_path)
     tok.save_pretrained(tmp_path)

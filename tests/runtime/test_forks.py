@@ -44,6 +44,7 @@ def test_large_calls_after_a_fork():
     assert run_python(_POOL, "as it is") in ("2 True", "1 False")
 
 
+@pytest.mark.slow
 def test_an_openmp_that_cannot_pause_costs_the_child_only_torchs_threads():
     assert run_python(_POOL, "old") == "1 False"
 

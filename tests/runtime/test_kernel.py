@@ -145,6 +145,7 @@ def test_a_cache_that_cannot_be_written(folder):
     assert added() == 41
 
 
+@pytest.mark.slow
 def test_processes_share_a_cold_cache(folder):
     command = [sys.executable, "-c", "from tests.runtime.test_kernel import added; print(added())"]
     processes = [
@@ -162,6 +163,7 @@ helpers.assert_like_tokenizers(trained.load("bert"), trained.reference("bert"), 
 """
 
 
+@pytest.mark.slow
 def test_a_processor_without_avx2():
     subprocess.run([sys.executable, "-c", _WITHOUT_VECTORS], check=True, cwd=Path(__file__).parents[2])
 
@@ -189,6 +191,7 @@ def test_eight_threads_with_different_options(backend):
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 @pytest.mark.parametrize("method", sorted({"fork", "spawn"} & {*multiprocessing.get_all_start_methods()}))
+@pytest.mark.slow
 def test_dataloader_workers(method):
     tok, texts = trained.load("bert"), sentences(3000)
     expected = [tok(texts[at : at + 1000]).input_ids.tolist() for at in range(0, 3000, 1000)]
@@ -215,6 +218,7 @@ def resident_bytes():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.slow
 def test_memory_is_flat_over_many_calls():
     tok, sizes = trained.load("gpt2"), []
     for numbers in (range(5000), range(100_000)):

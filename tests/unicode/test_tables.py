@@ -94,6 +94,7 @@ CLASSES = [
 
 
 @pytest.mark.parametrize("pattern", CLASSES + [rf"\p{{{name}}}" for name in PROPERTIES])
+@pytest.mark.slow
 def test_every_code_point_through_each_class(pattern):
     assert_normalizes_alike(normalizers.Replace(Regex(pattern), ""), rows_of(ALL_CHARS))
 
@@ -108,6 +109,7 @@ def test_the_classes_of_tiktoken(pattern):
 @pytest.mark.parametrize(
     "name", ["Whitespace", "WhitespaceSplit", "BertPreTokenizer", "Punctuation", "Digits", "UnicodeScripts"]
 )
+@pytest.mark.slow
 def test_every_code_point_through_each_pre_tokenizer(name):
     reference, tok = twin_of(bare(pre_tokenizer=getattr(pre_tokenizers, name)()))
     assert_like_tokenizers(tok, reference, rows_of(ALL_CHARS) + rows_of(CHARS, "a{}"))

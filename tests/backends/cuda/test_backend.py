@@ -28,6 +28,7 @@ def names(tok):
     return [event.name for event in events(tok)]
 
 
+@pytest.mark.slow
 def test_every_kernel_runs_and_assembles():
     if not find_ptxas():
         pytest.skip("ptxas is not installed: pip install nvidia-cuda-nvcc-cu12")
@@ -46,9 +47,9 @@ def test_every_kernel_runs_and_assembles():
     assert set(builds.values()) == set(re.findall(r"@Kernel\ndef (\w+)", sources))
     for ptx, name in builds.items():
         assert b".extern" not in ptx
-        for gpu in ("sm_75", "sm_90"):
-            print(name, gpu, usage := assemble(ptx, gpu))
-            assert usage.registers > 0
+        assert assemble(ptx, "sm_75").registers > 0, name
+    for name, ptx in {name: ptx for ptx, name in builds.items()}.items():
+        assert assemble(ptx, "sm_90").registers > 0, name
 
 
 def test_a_repeated_fixed_shape_call_replays_one_graph_and_never_reads_back():

@@ -28,7 +28,13 @@ AWKWARD = [
 ]
 
 
-@pytest.fixture(params=["earliest", "post_dominator", "never", CUDA])
+@pytest.fixture(
+    params=[
+        "earliest",
+        *(pytest.param(mode, marks=pytest.mark.slow) for mode in ("post_dominator", "never")),
+        CUDA,
+    ]
+)
 def twin(request):
     """Puts a tokenizer on the simulator, whose lanes meet again in one of three ways; or on a GPU."""
     if request.param == "cuda":
@@ -121,6 +127,7 @@ def test_rare_changes_in_quiet_text(backend, name, fills_the_device, monkeypatch
 
 
 @pytest.mark.parametrize("name", NORMALIZERS)
+@pytest.mark.slow
 def test_the_survey_misses_no_change(name):
     """Short texts of characters that some normaliser touches, each alone in a strip of plain text."""
     reference, rng = telling(name), random.Random(0)

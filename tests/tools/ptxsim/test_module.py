@@ -87,6 +87,7 @@ def test_launches_that_a_driver_would_refuse():
             module.launch(*arguments)
 
 
+@pytest.mark.slow
 def test_processes_that_start_together_share_one_core(tmp_path):
     script = "from tools.ptxsim import Module; Module('.entry k() { ret; }').launch('k', 1, 1, [])"
     options = {"cwd": Path(__file__).parents[3], "env": os.environ | {"XDG_CACHE_HOME": str(tmp_path)}}
