@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,12 +16,13 @@ from gputok.backends.cuda.backend import CudaBackend
 from gputok.backends.cuda.collate import CudaCollator
 from gputok.backends.cuda.gpu import gpu_at
 from gputok.backends.interface import Backend, Collator
-from gputok.backends.request import Frame, Request
+from gputok.backends.request import Frame, Padding, Request
 from gputok.compile.compiled import Compiled
 from gputok.errors import DeviceError, InvalidValueError
 from gputok.structures.tensors import CPU
 
 _SAMPLE = ["Hello, wörld!  It's 12345 o'clock.\n\n", "", "你好，世界 🙂 e\u0301" * 40, "ab" * 3000]
+_SAMPLE_WIDTH = 64
 
 
 def resolve_device(device: Any) -> torch.device:
@@ -53,8 +55,9 @@ def backend_for(compiled: Compiled, device: torch.device) -> Backend:
     if not _runs_ptx(device):
         return host
     try:
-        backend, expected = CudaBackend(gpu_at(device), host), _sample_ids(host)
-        if _sample_ids(backend) == expected == _sample_ids(backend):  # The second run replays a graph.
+        backend, expected = CudaBackend(gpu_at(device), host), list(_sample_ids(host))
+        runs = (_sample_ids(backend) for _ in range(2))  # The second replays a graph.
+        if all(found == wanted for run in runs for found, wanted in zip(run, expected)):
             return backend
         problem = "they gave other ids than the CPU's"
     except DeviceError as error:
@@ -76,10 +79,14 @@ def absent_gpu_backend(host: Backend) -> Backend:
     return backend
 
 
-def _sample_ids(backend: Backend) -> list[Any]:
+def _sample_ids(backend: Backend) -> Iterator[Any]:
+    """End to end, and then padded. They come one at a time, so that wrong rows are never padded."""
     try:
-        return [
-            t.tolist() for t in batches.encode_joined(backend, _SAMPLE, Request(), Frame(), torch.int32)[:2]
-        ]
+        with batches.encode(backend, _SAMPLE, Request()) as tokens:
+            joined = backend.collator.join(tokens, Frame(), torch.int32)
+            yield joined.ids.tolist(), joined.offsets.tolist()
+            padding = Padding(_SAMPLE_WIDTH, 0, False, False, torch.int64)
+            padded = backend.collator.pad(tokens, Frame(limit=_SAMPLE_WIDTH), padding)
+            yield padded.ids.tolist(), padded.mask.tolist()
     except InvalidValueError as error:  # The model has no token for some of it.
-        return [str(error)]
+        yield str(error)
