@@ -63,7 +63,11 @@ def _unescaping(step: Step) -> Step:
 
 
 def _always_knows_mark(model: specs.Model) -> bool:
-    """Whether ▁ is a token wherever it stands, so that its bytes, and their number, never matter."""
+    """Whether ▁ is a token wherever it stands, so that its bytes, and their number, never matter.
+
+    They would in a BPE that drops characters or marks the places in a word, and in an unknown token's
+    own text, which is looked up by name.
+    """
     if not isinstance(model, BpeModel | UnigramModel) or WORD_MARK not in model.vocab:
         return False
     if isinstance(model, UnigramModel):
@@ -82,7 +86,7 @@ def _renamed(step: Step) -> Step | None:
             return replace(step, text=_spaced(text))
         case Split(Pattern(source, "literal")) if " " not in source:
             return replace(step, pattern=Pattern(_spaced(source), "literal"))
-    return _UNESCAPE if step == _ESCAPE else None  # Escaping twice changes nothing, nor does this.
+    return _UNESCAPE if step == _ESCAPE else None  # The second time, neither finds anything to replace.
 
 
 # T5's and XLM-R's WhitespaceSplit and Metaspace, once renamed. They take the whitespace from before
@@ -96,7 +100,10 @@ _WORDS_THEN_MARKS = (
 
 
 def keeping_spaces(steps: tuple[Step, ...]) -> tuple[Step, ...]:
-    """Steps that give the same pieces, with each word keeping the space that it has. Offsets would differ."""
+    r"""Steps that give the same pieces, with each word keeping the space that it has. Offsets would differ.
+
+    "a \nb▁c"   split ->   "a", "\nb", "▁c"   map and prefix ->   " a", " b", " c"
+    """
     if steps[-len(_WORDS_THEN_MARKS) :] != _WORDS_THEN_MARKS:
         return steps
     words = Pattern(rf"[\s{WORD_MARK}]?[^\s{WORD_MARK}]+|{WORD_MARK}", "builtin")

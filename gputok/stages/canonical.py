@@ -91,11 +91,16 @@ class Compose(NamedTuple):
     properties: CharTable
     pairs: KeyIndex  # Of `first << 21 | second`.
     composed: I32
+    neighbours: KeyIndex  # Likewise, but for a composite `first` it has the part that joined it last.
 
     @device
     def restarts(self, source: Stream, at: int) -> bool:
-        is_inert = _properties(self.properties, source, at) == 0 and not source.marks[at] & INSERTED
-        return is_inert or source.marks[at] & BLOCKED != 0
+        properties, mark = _properties(self.properties, source, at), source.marks[at]
+        if mark & (BLOCKED | INSERTED) or properties != _JOINS:
+            return mark & BLOCKED != 0 or (properties == 0 and not mark & INSERTED)
+        # A starter, such as a Hangul vowel, can join only what comes right before it.
+        before = utf8.decode(source.text, utf8.char_start(source.text, at - 1))[0]
+        return self.neighbours.find(before << 21 | utf8.decode(source.text, at)[0]) == MISSING
 
     @device
     def rewrite(self, job: Job, at: int, stop: int, out: int) -> tuple[int, int]:
@@ -160,4 +165,10 @@ def build_compose(newer: bool) -> Compose:
     pairs = tables.compositions(newer)
     keys = [ord(pair[0]) << 21 | ord(pair[1]) for pair in pairs]
     composed = table([ord(char) for char in pairs.values()])
-    return Compose(build_ascii_map(ASCII_KEPT), _property_table(newer), build_key_index(keys), composed)
+    last_parts = {char: pair[1] for pair, char in pairs.items()}
+    neighbours = build_key_index(
+        sorted({ord(last_parts.get(a, a)) << 21 | ord(b) for a, b in map(tuple, pairs)})
+    )
+    return Compose(
+        build_ascii_map(ASCII_KEPT), _property_table(newer), build_key_index(keys), composed, neighbours
+    )

@@ -2,9 +2,10 @@
 
     ▁self.items()▁#▁done   ->   ▁self | . | items | () | ▁# | ▁done
 
-The ids stay the same, and the fragments are short enough to be found in the piece table. A
-character's kind is itself if it is ASCII, and otherwise MARK for ▁ or OTHER. The kinds of two
-characters usually decide. Where one is OTHER, a hash of the characters themselves may.
+(Usually a space stands for ▁: see compile/word_marks.py.) The ids stay the same, and the fragments
+are short enough to be found in the piece table. A character's kind is itself if it is ASCII, and
+otherwise MARK for ▁ or OTHER. The kinds of two characters usually decide. Where one is OTHER, a
+hash of the characters themselves may.
 """
 
 from collections.abc import Iterable

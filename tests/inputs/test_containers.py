@@ -58,7 +58,7 @@ def test_strings_are_read_in_place():
 @pytest.mark.parametrize(
     ("backend", "chunk"),
     [
-        ("checked", 500),
+        pytest.param("checked", 500, marks=pytest.mark.slow),
         pytest.param("simulated", None, marks=pytest.mark.slow),
         pytest.param("simulated", 7000, marks=pytest.mark.slow),
         ("cpu", 300),

@@ -154,7 +154,8 @@ class PlainRuns(NamedTuple):
     @device
     def lanes(self, changed: Any, source: Stream, at: int) -> int:
         """A bit for each plain byte. `changed` is the text, put through `ascii_map`."""
-        not_space, marks = load_lanes(source.text, at) & ~0x20, load_lanes(source.marks, at)
+        text, marks = load_lanes(source.text, at), load_lanes(source.marks, at)
+        not_space = pick(text, text & ~0x20, 1)
         return set_lanes(changed) & ~set_lanes(pick(not_space, marks, marks & self.space_marks[0]))
 
     @device

@@ -2,7 +2,7 @@
 
 A rule cannot restart within such a run, so one thread would get all of it. The thread reports the
 run instead, and the slice goes through again, with the tensor operations here between the kernels.
-They work in place, and leave nothing long for a rule to do.
+They work in place, and leave such a run short, or full of restarts.
 """
 
 from typing import NamedTuple
@@ -17,7 +17,9 @@ from gputok.stages.stream import SKIP, Stream
 from gputok.structures.tensors import table
 
 PATIENCE = 1 << 11  # Bytes with no restart, beyond which a second run costs less than waiting.
-_MOST_ABSORBED = 3  # No character is composed of more than a starter and three marks.
+# No character is composed of more than a starter and three marks. So one of the first four marks of a
+# class is left over, and it blocks all the later ones.
+_MOST_ABSORBED = 3
 _BLOCKED_LAST, _RUN = 8, 9  # A sort key is `run << _RUN | is blocked << _BLOCKED_LAST | class`.
 
 
@@ -69,7 +71,7 @@ def sort_for(reorder: Reorder) -> SortMarks:
 class SqueezeSpaces(NamedTuple):
     """Takes out the spaces that `Collapser` would drop wherever they stood: those that follow another."""
 
-    unused: int = 0
+    unused: int = 0  # Stages are NamedTuples of tables, and this one needs none.
 
     def apply(self, stream: Stream) -> None:
         length = int(stream.size)

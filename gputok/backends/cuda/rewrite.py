@@ -31,7 +31,7 @@ class Strips(NamedTuple):
     notes: I64
     starts: I32  # [strip, lane]: where a lane's output starts within its strip's.
     per_warp: int  # Four, or one where the stream is too short to fill the device.
-    patience: int  # A lane gives up if so many bytes have no restart.
+    patience: int  # A lane gives up if so many bytes have no restart. The stream's capacity means never.
 
 
 class ByteJob(NamedTuple):

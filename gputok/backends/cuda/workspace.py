@@ -228,7 +228,7 @@ class Workspace:
         # An aligned run can use only the entries whose one token spans the whole piece.
         most_ids = int(not (samples or pipeline.model.drops)) if stream.aligned else MAX_IDS
         self._add(self._tiles, look_up, pipeline.pieces, most_ids, stream, slots, queues, has_edge)
-        if program.short_classes:
+        if program.short_classes:  # Even with nothing to do, so that a small batch compiles all kernels.
             warps = capacity // _BYTES_PER_SHORT_WARP
             self._launches.append(
                 Launch(encode_short, warps, WARP, (program.worker, stream, slots, queues, warps))

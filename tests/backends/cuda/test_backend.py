@@ -13,6 +13,7 @@ from benchmarks.data import long_runs
 from benchmarks.ptx import assemble, find_ptxas
 from gputok import GputokError, Text
 from gputok.backends import devices
+from gputok.backends.cuda import workspace
 from gputok.backends.cuda.backend import HOST_WEIGHT, CudaBackend
 from gputok.limits import MAX_STREAM_BYTES
 from gputok.structures.tensors import CPU
@@ -112,7 +113,8 @@ def test_the_next_chunk_of_strings_is_sent_before_the_last_is_waited_for():
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert", "t5"])
-def test_a_large_text_goes_in_slices_that_share_a_lean_workspace(family):
+def test_a_large_text_goes_in_slices_that_share_a_lean_workspace(family, monkeypatch):
+    monkeypatch.setattr(workspace, "_FILLS_THE_DEVICE", 0)  # These slices stand for ones of 32 MiB.
     tok, texts = on("simulated", trained.load(family), 100_000, check_races=False), sentences(100) * 45
     expected, text = trained.load(family).encode_batch(texts).tolist(), Text.from_strings(texts)
     assert tok.encode_batch(text).tolist() == expected
@@ -124,7 +126,7 @@ def test_a_large_text_goes_in_slices_that_share_a_lean_workspace(family):
     assert space.scratch_bytes <= 24 * len(text.data) / 3
 
 
-@pytest.mark.parametrize(("family", "text"), [("t5", "½"), ("llama", " "), ("words", "é"), ("gpt2", "a")])
+@pytest.mark.parametrize(("family", "text"), [("t5", "½"), ("bert", "你"), ("words", "é"), ("gpt2", "a")])
 def test_a_slice_that_needs_more_room_runs_again(family, text):
     tok, texts = (
         on("simulated", trained.load(family), check_races=False),

@@ -1,5 +1,6 @@
 """Runs of marks and of spaces that no one thread should get."""
 
+import itertools
 import random
 
 import pytest
@@ -9,7 +10,7 @@ from gputok import Text, Tokenizer
 from gputok.backends.cuda import workspace
 from tests import trained
 from tests.backends.cuda.test_boundaries import telling
-from tests.helpers import assert_rows, events, on, twin_of, unpadded
+from tests.helpers import assert_like_tokenizers, assert_rows, events, on, twin_of, unpadded
 from tests.texts import odd_texts, seeds
 
 # Marks of several classes and sizes: some that compose, some that decompose, and one that BERT keeps.
@@ -34,6 +35,14 @@ def test_runs_of_marks(backend, name, seed, monkeypatch):
     assert_rows(texts, tok.encode_batch(texts).tolist(), [e.ids for e in reference.encode_batch(texts)])
 
 
+def test_runs_of_starters_that_join(backend, monkeypatch):
+    monkeypatch.setattr(workspace, "PATIENCE", 64)
+    reference, tok = twin_of(telling("NFC"), backend)
+    parts = ["\u1100", "\u1161", "\u11a8", "가", "\u0cc6", "\u0cc2", "\u0cd5", "\u0301"]
+    texts = ["".join(chars) for chars in itertools.product(parts, repeat=3)] + ["\u1100" + "\u1161" * 90]
+    assert_like_tokenizers(tok, reference, texts)
+
+
 @pytest.mark.parametrize("options", [{}, {"add_dummy_prefix": False}, {"treat_whitespace_as_suffix": True}])
 def test_runs_of_spaces(backend, options, monkeypatch):
     monkeypatch.setattr(workspace, "PATIENCE", 64)
@@ -52,7 +61,14 @@ def test_a_call_that_cannot_run_again_takes_a_long_run_as_it_is(backend):
 
 
 @pytest.mark.parametrize(
-    ("name", "unit"), [("NFC", "\u0301\u0323"), ("NFC", "\u0301"), ("bert", "\u0301\u0323"), ("spaces", " ")]
+    ("name", "unit"),
+    [
+        ("NFC", "\u0301\u0323"),
+        ("NFC", "\u0301"),
+        ("NFC", "\u0bbe"),
+        ("bert", "\u0301\u0323"),
+        ("spaces", " "),
+    ],
 )
 def test_the_busiest_warp_does_no_more_for_a_longer_run(name, unit):
     loaded = trained.load("spm unigram") if name == "spaces" else twin_of(telling(name))[1]
