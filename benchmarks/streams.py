@@ -98,10 +98,10 @@ def _loader_job(job: str, data: Path, passes: int) -> dict:
 
     texts = corpus(data, "english")[1]
     if job == "packed":
-        batches = (
-            batch.input_ids
-            for batch in PackedLoader(islice(cycle(texts), passes * len(texts)), _gputok(data), 8, 1024)
-        )
+        tok = _gputok(data)
+        list(PackedLoader(corpus(data, "english")[0], tok, 8, 1024))  # Compiles or loads the kernels.
+        stream = islice(cycle(texts), passes * len(texts))
+        batches = (batch.input_ids for batch in PackedLoader(stream, tok, 8, 1024))
     else:
         batches = torch.utils.data.DataLoader(_Packing(texts, _transformers(data)), 8)
     start = time.perf_counter()
