@@ -18,6 +18,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 CORPORA = "english", "python", "multilingual", "chat"
 Training = Callable[[Path, int], Any]  # From a file and a vocabulary size to a result.
@@ -173,6 +174,9 @@ def superword_rows(data: Path) -> list[dict[str, Any]]:
 def training(data: Path) -> dict[str, Any]:
     from benchmarks.report import Table  # It imports torch, which the peers' processes must not.
 
-    with tempfile.TemporaryDirectory() as folder:
-        plain = Table("Training byte-level BPE", plain_rows(data, Path(folder)))
-    return {"training": plain, "superwords": Table("16,000 tokens from English", superword_rows(data))}
+    # A new cache, or a second run would find the trained tokenizers' tables already built.
+    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, GPUTOK_CACHE=f"{folder}/cache"):
+        return {
+            "training": Table("Training byte-level BPE", plain_rows(data, Path(folder))),
+            "superwords": Table("16,000 tokens from English", superword_rows(data)),
+        }
