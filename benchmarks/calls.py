@@ -82,7 +82,7 @@ def scaling(data: Path, names) -> Table:
         encode = functools.partial(tok.encode_batch, dtype=torch.int32)
         for kind in small:
             one, ten = medians(
-                *(functools.partial(encode, texts[kind]) for texts in (small, large)), rounds=3
+                *(functools.partial(encode, texts[kind]) for texts in (small, large)), rounds=9
             )
             row[kind] = f"{1e3 * ten:.0f} ({ten / one:.1f})"
         rows.append(row)
