@@ -13,8 +13,8 @@ Allocator = Callable[[int, torch.dtype], torch.Tensor]  # Makes a flat buffer of
 _HUGE_PAGE = 1 << 21
 
 
-def _memory(size: int) -> torch.Tensor:
-    """A large table is probed at random, and with small pages most probes would miss the TLB."""
+def on_huge_pages(size: int) -> torch.Tensor:
+    """Bytes that take fewer page faults to fill, and fewer misses of the TLB to probe at random."""
     if size < _HUGE_PAGE // 8 or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.empty(size, dtype=torch.uint8, device="cpu")
     pages = mmap.mmap(-1, (size + 2 * _HUGE_PAGE - 1) & -_HUGE_PAGE, mmap.MAP_PRIVATE)
@@ -27,7 +27,7 @@ def _memory(size: int) -> torch.Tensor:
 def table(values: Any, dtype: type = np.int32) -> torch.Tensor:
     """A flat CPU tensor, aligned to a cache line. Never empty, so never a null pointer."""
     array: np.ndarray = np.asarray(values, dtype).reshape(-1)
-    tensor = _memory(max(array.nbytes, array.itemsize)).view(getattr(torch, array.dtype.name))
+    tensor = on_huge_pages(max(array.nbytes, array.itemsize)).view(getattr(torch, array.dtype.name))
     tensor.numpy()[:] = array if array.size else 0
     return tensor
 

@@ -31,6 +31,7 @@ from gputok.structures.tensors import CPU
 CHUNK_WEIGHT = 1 << 18
 _SMALLEST_CHUNK = 1 << 14  # Less than this takes less time than waking a thread.
 _CAPACITY = 4 * 2 * CHUNK_WEIGHT + 1024  # Pages that a chunk does not touch cost nothing.
+_MOST_ROOM = 1 << 25  # Up to this, a long row gets room to double, so a normaliser seldom forces a rerun.
 _BARE = Frame()  # No template and no limit: a run's ids already lie as they should.
 
 
@@ -65,7 +66,7 @@ class _Worker:
             return self._usual
         size, rows = most_bytes(chunk.rows, chunk.first, chunk.stop), chunk.stop - chunk.first
         if not is_usual:
-            return self.new_workspace(request, capacity_for(size), rows)
+            return self.new_workspace(request, capacity_for(max(size, min(2 * size, _MOST_ROOM))), rows)
         kept = self._aligned
         if (
             not kept

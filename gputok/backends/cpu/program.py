@@ -10,7 +10,7 @@ import torch
 from gputok.runtime import threads
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.signature import NEXT_BLOCK, NEXT_FUNCTION, flatten
-from gputok.structures.tensors import CPU
+from gputok.structures.tensors import CPU, on_huge_pages
 
 Step = tuple[Kernel, tuple[Any, ...]]  # A kernel and its arguments.
 
@@ -53,8 +53,8 @@ class _Chain:
 class Program:
     """Collects steps and their buffers, and keeps both alive."""
 
-    def __init__(self, launcher: Launcher) -> None:
-        self._launcher = launcher
+    def __init__(self, launcher: Launcher, huge_pages: bool = False) -> None:
+        self._launcher, self._huge_pages = launcher, huge_pages
         self._steps: list[Step] = []
         self._scratch: list[torch.Tensor] = []
         self._shared: dict[tuple[str, int], torch.Tensor] = {}
@@ -62,7 +62,10 @@ class Program:
     def buffer(self, count: int, dtype: torch.dtype) -> torch.Tensor:
         """Scratch memory, which holds nothing of use when a run starts."""
         with torch.inference_mode(False):  # It outlives the call that made it.
-            self._scratch.append(self._launcher.empty(count, dtype))
+            if self._huge_pages:
+                self._scratch.append(on_huge_pages(count * dtype.itemsize).view(dtype))
+            else:
+                self._scratch.append(self._launcher.empty(count, dtype))
         return self._scratch[-1]
 
     def settings(self, count: int) -> torch.Tensor:

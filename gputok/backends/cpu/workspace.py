@@ -20,6 +20,9 @@ from gputok.models.randomness import RANDOM_WORDS, random_settings
 from gputok.models.spans import SPAN_WORDS
 from gputok.stages.stream import STATUS, new_stream
 
+# A workspace this large serves one long row, and page faults would take much of its time.
+_HUGE_PAGES_FROM = 3 << 20
+
 
 class Workspace:
     """With `caches`, it gives ids alone and learns pieces as it goes. Without, the run is aligned."""
@@ -34,7 +37,7 @@ class Workspace:
         samples: bool = False,
     ) -> None:
         self.capacity, self.rows, self.samples = capacity, rows, samples
-        self._program = program = Program(launcher)
+        self._program = program = Program(launcher, huge_pages=capacity >= _HUGE_PAGES_FROM)
         state, mode, call, self._random = map(program.settings, (STATE_WORDS, 1, CALL_WORDS, RANDOM_WORDS))
         self._state, self._mode, self._call = (words.numpy().data for words in (state, mode, call))
         loaded = new_stream(program.buffer, capacity, state, pipeline.aligned)
