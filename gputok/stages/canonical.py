@@ -96,8 +96,10 @@ class Compose(NamedTuple):
     @device
     def restarts(self, source: Stream, at: int) -> bool:
         properties, mark = _properties(self.properties, source, at), source.marks[at]
-        if mark & (BLOCKED | INSERTED) or properties != _JOINS:
-            return mark & BLOCKED != 0 or (properties == 0 and not mark & INSERTED)
+        if mark & (BLOCKED | INSERTED):
+            return mark & BLOCKED != 0
+        if properties != _JOINS:
+            return properties == 0
         # A starter, such as a Hangul vowel, can join only what comes right before it.
         before = utf8.decode(source.text, utf8.char_start(source.text, at - 1))[0]
         return self.neighbours.find(before << 21 | utf8.decode(source.text, at)[0]) == MISSING
