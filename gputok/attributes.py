@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 
 from gputok.collate.options import Context
 from gputok.errors import InvalidTypeError, InvalidValueError, check_choice, check_count
-from gputok.formats.settings import ROLES, Settings
+from gputok.formats.settings import ROLES, ChatTemplate, Settings
 from gputok.vocabulary import Vocabulary
 
 Value = TypeVar("Value")
@@ -48,7 +48,7 @@ class Attributes:
     padding_side = _Setting[str]()
     truncation_side = _Setting[str]()
     model_max_length = _Setting[int | None]()
-    chat_template = _Setting[str | dict[str, str] | None]()
+    chat_template = _Setting[ChatTemplate | None]()
 
     _vocabulary: Vocabulary
     # Replaced whole, so that a call in another thread sees the old settings or the new. The dict
@@ -75,7 +75,7 @@ class Attributes:
     def _assign(self, name: str, value: Any) -> None:
         if name.endswith("_side"):
             check_choice(name, value, "right", "left")
-        elif value is None:
+        elif value is None or (name == "chat_template" and callable(value)):
             pass
         elif name == "model_max_length":
             value = check_count(name, value, least=1)

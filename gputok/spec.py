@@ -140,6 +140,13 @@ class BpeModel:
 
 
 @dataclass(frozen=True, eq=False)
+class SentencePieceBpeModel(BpeModel):
+    """sentencepiece's BPE, which settles unknown characters after merging rather than before."""
+
+    unk_id: int = 0
+
+
+@dataclass(frozen=True, eq=False)
 class WordPieceModel:
     vocab: Mapping[str, int]
     unk_token: str

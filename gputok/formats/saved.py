@@ -85,6 +85,11 @@ def write_folder(path: Path, source: Source, spec: Spec, settings: Settings) -> 
             "A normaliser that is a Python function cannot be saved. Save the tokenizer without it, "
             "and call with_pipeline after loading."
         )
+    if callable(settings.chat_template):
+        raise UnsupportedError(
+            "A chat template that is a Python function cannot be saved. Set chat_template to a string or "
+            "None first, and assign the function again after loading."
+        )
     if source.kind != "tokenizers" and (path / JSON).exists():
         raise StorageError(f"{path} has a {JSON}, which every loader would prefer. Use another folder.")
     config = _config(source, spec, settings)

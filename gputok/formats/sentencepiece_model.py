@@ -126,7 +126,9 @@ def _model(
         vocab = of_kind(NORMAL, USER_DEFINED)
         return spec.WordLevelModel(vocab, texts[unk_id], unk_id, byte_ids, splits_at_word_marks=True)
     if kind == CHAR:
-        return spec.BpeModel(of_kind(NORMAL), [], texts[unk_id], True, byte_ids, late_unk_id=unk_id)
+        return spec.SentencePieceBpeModel(
+            of_kind(NORMAL), [], texts[unk_id], True, byte_ids, late_unk_id=unk_id, unk_id=unk_id
+        )
 
     vocab, unused = of_kind(NORMAL, UNUSED), of_kind(UNUSED)
     order = {score: rank for rank, score in enumerate(sorted(set(scores), reverse=True))}
@@ -137,13 +139,14 @@ def _model(
     )
     symbols = vocab | {char: len(texts) + k for k, char in enumerate(hidden)}
     halves = ((text, _last_merge(text, ranks)) for text in unused if len(text) > 1)
-    return spec.BpeModel(
+    return spec.SentencePieceBpeModel(
         vocab=symbols,
         merges=merges_by_splitting(symbols, ranks),
         unk_token=texts[unk_id],
         fuse_unk=True,
         byte_ids=byte_ids,
         late_unk_id=unk_id,
+        unk_id=unk_id,
         hidden_from=len(texts),
         unused=[
             (vocab[text], symbols[p[0]], symbols[p[1]], len(p[0].encode()))

@@ -1,13 +1,15 @@
 """What can be assigned on a tokenizer, and how transformers' config files say it."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 from gputok.errors import FormatError
-from gputok.formats.checks import field
+from gputok.formats.checks import check_texts, field
 
 ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "pad", "cls", "sep", "mask"))
 _UNLIMITED = 10**15  # transformers writes 1e30 for "no limit".
+# Jinja text, several such texts by name, or a function that returns a conversation's parts.
+ChatTemplate: TypeAlias = str | dict[str, str] | Callable[..., Iterable[Any]]
 
 
 class Settings(NamedTuple):
@@ -21,11 +23,14 @@ class Settings(NamedTuple):
     padding_side: str = "right"
     truncation_side: str = "right"
     model_max_length: int | None = None
-    chat_template: str | dict[str, str] | None = None
+    chat_template: ChatTemplate | None = None
     uses_type_ids: bool | None = None  # None: if the template for pairs has more than one type.
     split_special_tokens: bool | None = None  # None: as the reference does.
     clean_up_tokenization_spaces: bool = False  # Only `as_transformers` acts on this.
     named_tokens: dict[str, str] | None = None  # Beyond ROLES, such as `image_token`, for chat templates.
+    # The added tokens that structure a chat, beside the special ones. None: those that the template spells.
+    chat_control_tokens: list[str] | None = None
+    sanitize_control_tokens: bool | None = None  # The config's default for `as_transformers`.
 
 
 def token_text(value: Any) -> str | None:
@@ -55,7 +60,10 @@ def settings_from(config: dict[str, Any]) -> Settings:
     length_key = "model_max_length" if "model_max_length" in config else "max_len"
     longest = field(config, length_key, int | float, _UNLIMITED)
     inputs = field(config, "model_input_names", list, None)
-    template = field(config, "chat_template", str | list | dict, None)
+    template = config.get("chat_template")
+    template = template if callable(template) else field(config, "chat_template", str | list | dict, None)
+    control = field(config, "chat_control_tokens", list | tuple, None)
+    check_texts(control or ())
     if isinstance(template, list):
         template = {field(entry, "name", str): field(entry, "template", str) for entry in template}
     sides = {name: field(config, name, str, "right") for name in ("padding_side", "truncation_side")}
@@ -73,6 +81,8 @@ def settings_from(config: dict[str, Any]) -> Settings:
         uses_type_ids=None if inputs is None else "token_type_ids" in inputs,
         split_special_tokens=field(config, "split_special_tokens", bool, False) or None,
         clean_up_tokenization_spaces=field(config, "clean_up_tokenization_spaces", bool, False),
+        chat_control_tokens=None if control is None else list(control),
+        sanitize_control_tokens=field(config, "sanitize_control_tokens", bool, False) or None,
     )
 
 

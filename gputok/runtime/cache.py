@@ -3,8 +3,8 @@
     file:  | SHA-256 of the key and the content | content |
 
 A file that fails that check is built again, as is one that another user could have written. A
-read-only folder is no error: the cache can cost time, but never change a result. Each kind of file
-has a limit on its total size, beyond which those that were used longest ago are deleted.
+folder that is missing or read-only is no error: the cache can cost time, but never change a result.
+Each kind of file has a limit on its total size, beyond which those used longest ago are deleted.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from gputok.errors import StorageError
 from gputok.files import atomic_writer
 
 _CHECKSUM = 32
@@ -20,8 +21,12 @@ _KEY_DIGITS = 32
 
 
 def folder() -> Path:
+    """Raises an OSError if there is none, which reading and writing take as they take any other."""
     chosen = os.environ.get("GPUTOK_CACHE")
-    return Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gputok")).expanduser()
+    try:
+        return Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gputok")).expanduser()
+    except RuntimeError:
+        raise StorageError("This user has no home folder to keep a cache in. Set GPUTOK_CACHE.") from None
 
 
 class Entry(NamedTuple):
