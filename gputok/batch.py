@@ -1,6 +1,7 @@
 """What a call returns."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -13,24 +14,44 @@ _OUTGROWN = 'The normalised text outgrew its buffers. Use padding="longest", whi
 
 
 class Batch(dict[str, Any]):
-    """A dict of `[rows, length]` tensors whose keys are also attributes: `model(**batch)`."""
+    """A dict of `[rows, length]` tensors whose keys are also attributes: `model(**batch)`.
+
+    It has only the keys that the call asked for. With `return_tensors="np"` they hold arrays.
+    """
+
+    input_ids: torch.Tensor
+    attention_mask: torch.Tensor
+    token_type_ids: torch.Tensor
+    position_ids: torch.Tensor
+    labels: torch.Tensor
+    special_tokens_mask: torch.Tensor
+    offset_mapping: torch.Tensor  # [rows, length, 2]
+    length: torch.Tensor  # [rows]
+    overflow_to_sample_mapping: torch.Tensor  # [rows]
+    # In a packed batch: where its documents start, and the length of the longest.
+    cu_seq_lens_q: torch.Tensor
+    cu_seq_lens_k: torch.Tensor
+    max_length_q: int
+    max_length_k: int
 
     # After a call that did not synchronise: one int64 on the device, nonzero if the input was bad.
     status: torch.Tensor | None = None
 
-    def __getattr__(self, name: str) -> Any:
-        if name in self:
-            return self[name]
-        raise AttributeError(f"This Batch has no {name!r}. It has: {', '.join(self)}.")
+    if not TYPE_CHECKING:  # A type checker would take any misspelt name for a key.
 
-    def to(self, device: Any, non_blocking: bool = False) -> "Batch":
+        def __getattr__(self, name: str) -> Any:
+            if name in self:
+                return self[name]
+            raise AttributeError(f"This Batch has no {name!r}. It has: {', '.join(self)}.")
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
         """A new batch on another device."""
         return self._map(lambda tensor: tensor.to(torch.device(device), non_blocking=non_blocking))
 
     def pin_memory(self) -> "Batch":
         return self._map(torch.Tensor.pin_memory)
 
-    def _map(self, change: Any) -> "Batch":
+    def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
         changed = Batch({k: change(v) if isinstance(v, torch.Tensor) else v for k, v in self.items()})
         changed.status = self.status
         return changed

@@ -1,12 +1,29 @@
 """Every error that gputok raises. Each is also the built-in that a caller would catch."""
 
+import contextlib
 import importlib.util
 import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, SupportsIndex
 
 
 class GputokError(Exception):
-    """The base of all of gputok's errors."""
+    """The base of all of gputok's errors.
+
+    One that is about a row of a batch has that `row`'s number, which replaces "{row}" in its message.
+    """
+
+    row: int | None = None
+
+    def __init__(self, *arguments: object, row: int | None = None) -> None:
+        super().__init__(*arguments)
+        if row is not None:
+            self._message = str(arguments[0])
+            self.move_to(row)
+
+    def move_to(self, row: int) -> None:
+        """Gives the row another number."""
+        self.row, self.args = int(row), (self._message.replace("{row}", str(row), 1),)
 
 
 class InvalidValueError(GputokError, ValueError):
@@ -47,6 +64,20 @@ class StorageError(GputokError, OSError):
 
 class MissingExtraError(GputokError, ImportError):
     """A feature needs an optional dependency that is not installed."""
+
+
+@contextlib.contextmanager
+def renumbering(rows: int | Sequence[int] | Callable[[int], int]) -> Iterator[None]:
+    """Around work on part of a batch: an error names its row in the whole.
+
+    `rows` is the number of the part's first row, or of each of its rows, or a function that gives it.
+    """
+    try:
+        yield
+    except GputokError as error:
+        if (row := error.row) is not None:
+            error.move_to(rows + row if isinstance(rows, int) else rows(row) if callable(rows) else rows[row])
+        raise
 
 
 def check_choice(name: str, value: object, *choices: object) -> None:

@@ -2,32 +2,59 @@
 
 import array
 import contextlib
+import copy
 import functools
 import operator
 import struct
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from itertools import pairwise
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 import torch
 
+from gputok.backends.request import FILLERS, OFFSETS
 from gputok.errors import InvalidTypeError, InvalidValueError, RowIndexError
 from gputok.structures.tensors import ends_of
 
 _INDEX_TYPES = (torch.int32, torch.int64)
+_BY_ROW = "overflow_to_sample_mapping", "source_group_ids"
 
 
 class Ragged:
-    """Row k is `ids[offsets[k] : offsets[k + 1]]`. Both are flat integer tensors on one device."""
+    """Row k is `ids[offsets[k] : offsets[k + 1]]`. Both are flat integer tensors on one device.
 
-    def __init__(self, ids: torch.Tensor, offsets: torch.Tensor) -> None:
+    It may carry columns, each with an entry for every id. One that was not asked for is None.
+    """
+
+    offset_mapping: torch.Tensor | None = None  # [tokens, 2], in code points of the row's text.
+    word_ids: torch.Tensor | None = None
+    labels: torch.Tensor | None = None
+    part_ids: torch.Tensor | None = None
+    group_ids: torch.Tensor | None = None
+    token_type_ids: torch.Tensor | None = None
+    sequence_ids: torch.Tensor | None = None
+    special_tokens_mask: torch.Tensor | None = None
+    # These two have an entry for every row: the text that a window is from, and the groups of the ids
+    # that a row was retokenized from.
+    overflow_to_sample_mapping: torch.Tensor | None = None
+    source_group_ids: "torch.Tensor | Ragged | None" = None
+
+    def __init__(self, ids: torch.Tensor, offsets: torch.Tensor, **columns: torch.Tensor | None) -> None:
         for tensor in (ids, offsets):
             if not isinstance(tensor, torch.Tensor) or tensor.dtype not in _INDEX_TYPES or tensor.dim() != 1:
                 raise InvalidTypeError("A Ragged's ids and offsets must be flat tensors of int32 or int64.")
         if not offsets.numel() or ids.device != offsets.device:
             raise InvalidValueError("A Ragged needs rows + 1 offsets, on the same device as its ids.")
         self.ids, self.offsets = ids, offsets
+        for name, column in columns.items():
+            if column is not None:
+                setattr(self, name, _checked_column(name, column, ids))
+
+    @property
+    def columns(self) -> dict[str, torch.Tensor]:
+        """Those that it has, by name."""
+        return {name: column for name in FILLERS if (column := getattr(self, name)) is not None}
 
     @property
     def lengths(self) -> torch.Tensor:
@@ -37,13 +64,16 @@ class Ragged:
     def device(self) -> torch.device:
         return self.ids.device
 
-    def to(self, device: Any, non_blocking: bool = False) -> "Ragged":
-        return Ragged(
-            *(t.to(torch.device(device), non_blocking=non_blocking) for t in (self.ids, self.offsets))
-        )
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Ragged":
+        return self._changed(lambda held: held.to(torch.device(device), non_blocking=non_blocking))
 
     def pin_memory(self) -> "Ragged":
-        return Ragged(self.ids.pin_memory(), self.offsets.pin_memory())
+        return self._changed(lambda held: held.pin_memory())
+
+    def _changed(self, change: Callable[[Any], Any]) -> "Ragged":
+        changed = copy.copy(self)
+        vars(changed).update({name: change(held) for name, held in vars(self).items() if held is not None})
+        return changed
 
     def tolist(self) -> list[list[int]]:
         ids = self.ids.tolist()
@@ -55,7 +85,13 @@ class Ragged:
     def __iter__(self) -> Iterator[torch.Tensor]:
         return (self.ids[start:end] for start, end in pairwise(self.offsets.tolist()))
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: int) -> torch.Tensor: ...
+
+    @overload
+    def __getitem__(self, index: slice | Sequence[int] | np.ndarray | torch.Tensor) -> "Ragged": ...
+
+    def __getitem__(self, index: Any) -> "torch.Tensor | Ragged":
         """A row's ids for an integer; a new `Ragged` for a slice, a mask or several indices."""
         try:
             if isinstance(index, slice):
@@ -72,11 +108,26 @@ class Ragged:
         lengths = self.lengths[rows]
         offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
         shifts = (self.offsets[rows] - offsets[:-1]).repeat_interleave(lengths)
-        return Ragged(self.ids[shifts + torch.arange(len(shifts), device=self.device)], offsets)
+        tokens = shifts + torch.arange(len(shifts), device=self.device)
+        taken = Ragged(self.ids[tokens], offsets, **{name: c[tokens] for name, c in self.columns.items()})
+        vars(taken).update(
+            {name: held[rows] for name in _BY_ROW if (held := getattr(self, name)) is not None}
+        )
+        return taken
 
     def __repr__(self) -> str:
         ids = self.ids
         return f"Ragged(rows={len(self)}, tokens={ids.numel()}, dtype={ids.dtype}, device={ids.device})"
+
+
+def _checked_column(name: str, column: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    if name not in FILLERS:
+        raise InvalidTypeError(f"A Ragged has no column {name!r}. It can have: {', '.join(FILLERS)}.")
+    if not isinstance(column, torch.Tensor) or column.dtype not in _INDEX_TYPES:
+        raise InvalidTypeError(f"A Ragged's {name} must be a tensor of int32 or int64.")
+    if column.shape != ((len(ids), 2) if name == OFFSETS else ids.shape) or column.device != ids.device:
+        raise InvalidValueError(f"A Ragged's {name} needs an entry for every id, on the same device.")
+    return column
 
 
 def flat_ids(ids: Any) -> np.ndarray:
@@ -108,13 +159,16 @@ def _packed(ids: Any) -> bytes:
 def as_ragged(rows: Any, mask: Any = None) -> Ragged:
     """Checked, contiguous int64 rows from lists, arrays, tensors or a `Ragged`, on their device.
 
-    Where `mask` is 0, ids are left out.
+    Where `mask` is 0, ids are left out. A `Ragged` keeps its columns.
     """
+    columns = {}
     if isinstance(rows, Ragged):
         ids, offsets = rows.ids, rows.offsets.to(torch.int64, copy=True)
         if bool((offsets.diff() < 0).any() | (offsets[0] < 0) | (offsets[-1] > len(ids))):
             raise InvalidValueError("A Ragged's offsets must never decrease, and must lie within its ids.")
-        ids, offsets = ids[offsets[0] : offsets[-1]], offsets - offsets[0]
+        used = slice(int(offsets[0]), int(offsets[-1]))
+        columns = {name: _checked_column(name, column, ids)[used] for name, column in rows.columns.items()}
+        ids, offsets = ids[used], offsets - used.start
     elif isinstance(rows, torch.Tensor | np.ndarray) and rows.ndim == 2:
         ids = rows.ravel() if isinstance(rows, torch.Tensor) else torch.from_numpy(flat_ids(rows.ravel()))
         if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
@@ -128,7 +182,8 @@ def as_ragged(rows: Any, mask: Any = None) -> Ragged:
             raise InvalidValueError("attention_mask must have the same shape as the ids.")
         kept = flags.ids != 0
         ids, offsets = ids[kept], torch.cat([offsets[:1], kept.cumsum(0)])[offsets]
-    return Ragged(ids.to(torch.int64).contiguous(), offsets)
+        columns = {name: column[kept] for name, column in columns.items()}
+    return Ragged(ids.to(torch.int64).contiguous(), offsets, **columns)
 
 
 def _joined(rows: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,7 +1,7 @@
 """The tokenizer."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 import torch
@@ -10,22 +10,38 @@ from gputok.batch import Batch
 from gputok.collate.chunking import chunk_texts
 from gputok.collate.counting import count_tokens
 from gputok.collate.extras import labels_of
-from gputok.collate.options import CALL_OPTIONS, ENCODING_OPTIONS, Plan, make_plan
+from gputok.collate.options import (
+    CALL_OPTIONS,
+    ENCODING_OPTIONS,
+    RAGGED_OPTIONS,
+    CallOptions,
+    EncodingOptions,
+    Plan,
+    RaggedOptions,
+    make_plan,
+)
 from gputok.collate.packing import pack_batch, pack_rows
 from gputok.constructors import Loadable
 from gputok.decoders.chains import decode_strings
 from gputok.decoders.stream import DecodeStream, DecodeStreams
-from gputok.errors import InvalidTypeError, InvalidValueError, check_whole
-from gputok.inputs.text import TrustedText
+from gputok.errors import InvalidTypeError, InvalidValueError, check_installed, check_whole
+from gputok.inputs.text import Texts, TrustedText
 from gputok.normalized import NormalizedString, normalized_by
 from gputok.ragged import Ragged, as_ragged, flat_ids
 from gputok.stages.added import MATCH_SPECIAL, TRUST_SPECIAL
 from gputok.vocabulary import model_details
 
+if TYPE_CHECKING:
+    from gputok.integrations.transformers import GputokTokenizer
+
 _MOST_PLANS = 64
-# What wraps a tokenizer for each other library. `gputok.integrations` builds on this module, so it
-# cannot be imported here. It fills this in as gputok is imported.
-ADAPTERS: dict[str, Callable[["Tokenizer"], Any]] = {}
+
+
+def _trusting(texts: Texts | None, plan: Plan) -> Plan:
+    """In a text that says which of its bytes are markup, special tokens match only there."""
+    if isinstance(texts, TrustedText) and plan.request.specials == MATCH_SPECIAL:
+        return plan._replace(request=plan.request._replace(specials=TRUST_SPECIAL))
+    return plan
 
 
 class Tokenizer(Loadable):
@@ -36,7 +52,11 @@ class Tokenizer(Loadable):
     """
 
     def __call__(
-        self, text: Any = None, text_pair: Any = None, text_target: Any = None, **options: Any
+        self,
+        text: Texts | None = None,
+        text_pair: Texts | None = None,
+        text_target: Texts | None = None,
+        **options: Unpack[CallOptions],
     ) -> Batch:
         """Padded `[rows, length]` tensors on `device`, ready for `model(**batch)`.
 
@@ -46,15 +66,13 @@ class Tokenizer(Loadable):
         if text is None and text_target is not None:
             text, text_target = text_target, None
         plan = self._plan(options, CALL_OPTIONS, text_pair is not None)
-        if isinstance(text, TrustedText) and plan.request.specials == MATCH_SPECIAL:
-            plan = plan._replace(request=plan.request._replace(specials=TRUST_SPECIAL))
-        batch = self._encoder.batch(text, text_pair, plan, options.get("generator"))
+        batch = self._encoder.batch(text, text_pair, _trusting(text, plan), options.get("generator"))
         if text_target is not None:
             batch["labels"] = self._target_labels(text_target, batch, options)
         return batch
 
-    def _target_labels(self, texts: Any, batch: Batch, options: dict[str, Any]) -> Any:
-        shared = {
+    def _target_labels(self, texts: Texts, batch: Batch, options: CallOptions) -> torch.Tensor | np.ndarray:
+        shared: dict[str, Any] = {
             name: value
             for name, value in options.items()
             if not name.startswith("return_") and name != "stride"
@@ -72,7 +90,7 @@ class Tokenizer(Loadable):
         labels = labels if samples is None else labels[samples]
         return labels.cpu().numpy() if options.get("return_tensors") == "np" else labels
 
-    def _plan(self, options: dict[str, Any], known: Mapping[str, Any], pair: bool = False) -> Plan:
+    def _plan(self, options: Mapping[str, Any], known: Mapping[str, Any], pair: bool = False) -> Plan:
         context, plans = self._state
         if torch.compiler.is_compiling():
             return make_plan(context, options, known, pair)
@@ -87,11 +105,14 @@ class Tokenizer(Loadable):
         except TypeError:  # A value that cannot be hashed, and so is surely wrong.
             return make_plan(context, options, known, pair)
 
-    def encode_batch(self, texts: Any, **options: Any) -> Ragged:
+    def encode_batch(
+        self, texts: Texts, text_pair: Texts | None = None, **options: Unpack[RaggedOptions]
+    ) -> Ragged:
         """Every row's ids, without padding, on `device`. This is the fastest call."""
-        return self._encoder.ragged(texts, self._plan(options, ENCODING_OPTIONS), options.get("generator"))
+        plan = self._plan(options, RAGGED_OPTIONS, text_pair is not None)
+        return self._encoder.ragged(texts, text_pair, _trusting(texts, plan), options.get("generator"))
 
-    def encode(self, text: str | Sequence[str], **options: Any) -> list[int]:
+    def encode(self, text: str | Sequence[str], **options: Unpack[EncodingOptions]) -> list[int]:
         """The ids of one text, or of one list of words with `is_split_into_words=True`."""
         if not isinstance(text, str) and not options.get("is_split_into_words"):
             raise InvalidTypeError(
@@ -99,18 +120,24 @@ class Tokenizer(Loadable):
             )
         return self._encoder.row(text, self._plan(options, ENCODING_OPTIONS), options.get("generator"))
 
-    def tokenize(self, text: str | Sequence[str], **options: Any) -> list[str]:
+    def tokenize(self, text: str | Sequence[str], **options: Unpack[EncodingOptions]) -> list[str]:
         """The tokens of one text, without the template."""
+        options.setdefault("add_special_tokens", False)
         tokens = self._vocabulary.tokens
-        return [
-            tokens[index] or "" for index in self.encode(text, **{"add_special_tokens": False, **options})
-        ]
+        return [tokens[index] or "" for index in self.encode(text, **options)]
 
-    def count(self, texts: Any, **options: Any) -> torch.Tensor:
-        """`encode_batch(texts).lengths`, in memory that does not grow with the number of texts."""
-        if self._plan(options, ENCODING_OPTIONS).request.sampling is not None:
-            return self.encode_batch(texts, **options).lengths  # A sample depends on the whole batch.
-        return count_tokens(self.encode_batch, texts, options)
+    def count(
+        self, texts: Texts, text_pair: Texts | None = None, **options: Unpack[EncodingOptions]
+    ) -> torch.Tensor:
+        """`encode_batch(texts).lengths`, in memory that does not grow with the number of tokens."""
+        plan = self._plan(options | {"dtype": torch.int32}, ENCODING_OPTIONS, text_pair is not None)
+
+        def encode(texts: Texts, pairs: Texts | None = None) -> Ragged:
+            return self._encoder.ragged(texts, pairs, _trusting(texts, plan), options.get("generator"))
+
+        if plan.request.sampling is not None or isinstance(texts, TrustedText):
+            return encode(texts, text_pair).lengths  # A sample depends on the whole batch.
+        return count_tokens(encode, [texts] if text_pair is None else [texts, text_pair], plan.words)
 
     def chunk(self, texts: Any, max_tokens: int, overlap: int = 0, **options: Any) -> list[list[str]]:
         """Cuts each text into strings that each encode, with the template, to at most `max_tokens`.
@@ -120,11 +147,10 @@ class Tokenizer(Loadable):
         """
         return chunk_texts(self, texts, max_tokens, overlap, options)
 
-    def pack(self, texts: Any, **options: Any) -> Batch:
-        """Texts, a `Ragged` or a `Batch` as one row without padding, like `DataCollatorWithFlattening`.
-
-        Call the model with `use_cache=False`, or it attends across documents.
-        """
+    def pack(
+        self, texts: Texts | Ragged | Mapping[str, torch.Tensor], **options: Unpack[RaggedOptions]
+    ) -> Batch:
+        """Texts, a `Ragged` or a `Batch` as one row without padding, like `DataCollatorWithFlattening`."""
         if isinstance(texts, Ragged | Mapping) and options:
             raise InvalidTypeError(f"These rows are tokenized already, so {', '.join(options)} cannot apply.")
         if isinstance(texts, Mapping):
@@ -219,9 +245,12 @@ class Tokenizer(Loadable):
         """The text after the normalisers, aligned with the original."""
         return normalized_by(self._vocabulary.spec.normalizers, text)
 
-    def as_transformers(self) -> Any:
+    def as_transformers(self) -> "GputokTokenizer":
         """A `PreTrainedTokenizerBase` that runs on these kernels, with transformers' defaults."""
-        return ADAPTERS["transformers"](self)
+        check_installed("transformers", "transformers")
+        from gputok.integrations.transformers import GputokTokenizer
+
+        return GputokTokenizer(self)
 
     @property
     def device(self) -> torch.device:

@@ -30,6 +30,8 @@ LAYERS = [
     "cli",
     "__init__ __main__",
 ]
+# `as_transformers` wraps a tokenizer in a class that builds on it.
+UPWARD = {"tokenizer": {"integrations/transformers"}}
 
 
 def module_at(dotted):
@@ -55,6 +57,7 @@ IMPORTS = {
     path.relative_to(ROOT).with_suffix("").as_posix(): set(imports_of(ast.parse(path.read_text("utf-8"))))
     for path in ROOT.rglob("*.py")
 }
+IMPORTS = {module: others - UPWARD.get(module, set()) for module, others in IMPORTS.items()}
 PAIRS = [(module, other) for module, others in IMPORTS.items() for other in others]
 
 

@@ -76,5 +76,6 @@ def _refuse_missing_unknowns(tokens: Tokens) -> None:
     if len(failed):
         with tokens:
             raise InvalidValueError(
-                f"Row {int(failed[0])} has text outside the vocabulary, and the model has no unknown token."
+                "Row {row} has text outside the vocabulary, and the model has no unknown token.",
+                row=int(failed[0]),
             )

@@ -9,6 +9,19 @@ from gputok.spec import FIRST_TEXT, Slot
 from gputok.stages.added import MATCH_SPECIAL
 
 NO_LIMIT = 1 << 62
+IGNORED_ID = -100  # The label that torch's losses skip.
+OFFSETS, WORD_IDS = "offset_mapping", "word_ids"
+# The columns that can stand beside ids, and what each holds for padding and for a template's tokens.
+FILLERS = {
+    OFFSETS: 0,
+    WORD_IDS: -1,
+    "labels": IGNORED_ID,
+    "part_ids": -1,
+    "group_ids": -1,
+    "token_type_ids": 0,
+    "sequence_ids": -1,
+    "special_tokens_mask": 1,
+}
 # The columns of `Tokens.locations`.
 CHAR_START, CHAR_END, WORD, LEADING_BLANKS, TRAILING_BLANKS = range(5)
 

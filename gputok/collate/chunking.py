@@ -134,8 +134,9 @@ class Cutter:
         """Spaces at the end go first, since alone they may be a token that the whole text has not."""
         if span.end - span.start == 1:
             raise InvalidValueError(
-                f"max_tokens={self.limits.max_tokens} is too small for row {self.row}: "
-                f"{self.text[span.start]!r}, at position {span.start}, takes {count} tokens alone."
+                f"max_tokens={self.limits.max_tokens} is too small for row {{row}}: "
+                f"{self.text[span.start]!r}, at position {span.start}, takes {count} tokens alone.",
+                row=self.row,
             )
         new = self.text[self._latest.end : span.end]
         if 0 < len(new.rstrip()) < len(new):

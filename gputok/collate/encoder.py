@@ -14,7 +14,8 @@ from gputok.batch import Batch
 from gputok.collate import operator, spans
 from gputok.collate.extras import MASK_EXTRAS, add_mask_extras, add_token_extras
 from gputok.collate.options import Plan
-from gputok.errors import InvalidTypeError, InvalidValueError
+from gputok.collate.words import flatten_words, rows_of_words
+from gputok.errors import InvalidTypeError, InvalidValueError, renumbering
 from gputok.inputs.text import Text, TrustedText
 from gputok.ragged import Ragged
 from gputok.spec import FIRST_TEXT, Spec
@@ -39,7 +40,14 @@ class Encoder:
         """The rows end to end, with no template."""
         return batches.encode_joined(backend, texts, request, Frame(), torch.int32).as_tokens()
 
-    def ragged(self, texts: Any, plan: Plan, generator: Any) -> Ragged:
+    def ragged(self, texts: Any, pairs: Any, plan: Plan, generator: Any) -> Ragged:
+        if plan.pair or plan.extras or plan.has_types:
+            batch = self.batch(texts, pairs, plan, generator)
+            mask, samples = batch.pop("attention_mask") != 0, batch.pop("overflow_to_sample_mapping", None)
+            offsets = torch.nn.functional.pad(mask.sum(1).cumsum(0), (1, 0))
+            rows = Ragged(batch.pop("input_ids")[mask], offsets, **{k: v[mask] for k, v in batch.items()})
+            rows.overflow_to_sample_mapping = samples
+            return rows
         runner = self.backend.runner_for(texts)
         if plan.words or self.normalizes_on_host:
             tokens, _ = spans.fit(_all_tokens(self, runner, texts, plan, generator), plan)
@@ -59,7 +67,7 @@ class Encoder:
         ):
             ids = self.backend.runner_for([text]).encode_short(text, request.specials)
         if ids is None or len(ids) > frame.limit:
-            return self.ragged([text], plan, generator).ids.tolist()
+            return self.ragged([text], None, plan, generator).ids.tolist()
         row = []
         for slot in frame.slots:
             row += ids if slot.id == FIRST_TEXT else [slot.id]
@@ -139,11 +147,12 @@ def _fitted_batch(
 
 
 def _all_tokens(encoder: Encoder, backend: Backend, texts: Any, plan: Plan, generator: Any) -> Tokens:
-    counts = None
-    if plan.words:
-        texts, counts = spans.flatten_words(texts)
-    tokens = encoder.tokens_of(backend, texts, _seeded(plan.request, generator))
-    return tokens if counts is None else spans.group_words(tokens, counts)
+    if not plan.words:
+        return encoder.tokens_of(backend, texts, _seeded(plan.request, generator))
+    words, bounds = flatten_words(rows_of_words(texts))
+    with renumbering(lambda word: int(bounds.searchsorted(word, "right")) - 1):
+        tokens = encoder.tokens_of(backend, words, _seeded(plan.request, generator))
+    return spans.group_words(tokens, (bounds[1:] - bounds[:-1]).tolist())
 
 
 def _padded(backend: Backend, plan: Plan, tokens: Tokens) -> Batch:

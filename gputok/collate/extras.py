@@ -6,6 +6,7 @@ from gputok.backends.interface import Backend
 from gputok.backends.request import (
     CHAR_END,
     CHAR_START,
+    IGNORED_ID,
     LEADING_BLANKS,
     TRAILING_BLANKS,
     WORD,
@@ -14,7 +15,6 @@ from gputok.backends.request import (
 )
 from gputok.batch import Batch
 from gputok.collate.options import Plan
-from gputok.decoders.gather import IGNORED_ID
 from gputok.spec import FIRST_TEXT, Slot
 
 MASK_EXTRAS = frozenset(("position_ids", "length", "labels"))  # These need only ids and mask.

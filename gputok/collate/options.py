@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 import torch
 
@@ -13,6 +13,58 @@ from gputok.limits import MAX_ALPHA
 from gputok.spec import FIRST_TEXT, SECOND_TEXT, BpeModel, Slot, Spec, UnigramModel
 from gputok.stages.added import MATCH_SPECIAL, SPLIT_SPECIAL
 
+Side: TypeAlias = Literal["right", "left"]
+
+
+class TextOptions(TypedDict, total=False):
+    """The keywords that say how a text is read, and which template it gets. See docs/interface.md."""
+
+    add_special_tokens: bool
+    add_bos: bool | None
+    add_eos: bool | None
+    split_special_tokens: bool | None
+    errors: Literal["strict", "replace"]
+
+
+class EncodingOptions(TextOptions, total=False):
+    """The keywords of `encode`, `tokenize` and `count`."""
+
+    max_length: int | None
+    truncation: bool | Literal["longest_first", "only_first", "only_second", "do_not_truncate"] | None
+    truncation_side: Side | None
+    is_split_into_words: bool
+    dtype: torch.dtype
+    dropout: float | None
+    alpha: float | None
+    generator: torch.Generator | None
+
+
+class RaggedOptions(EncodingOptions, total=False):
+    """The keywords of `encode_batch`."""
+
+    return_offsets_mapping: bool
+    return_word_ids: bool
+    return_sequence_ids: bool
+    return_special_tokens_mask: bool
+    return_token_type_ids: bool | None
+    return_overflowing_tokens: bool
+    stride: int
+
+
+class CallOptions(RaggedOptions, total=False):
+    """The keywords of a call that pads."""
+
+    padding: bool | Literal["longest", "max_length", "do_not_pad"]
+    padding_side: Side | None
+    pad_to_multiple_of: int | None
+    return_tensors: Literal["pt", "np"]
+    return_attention_mask: bool | None
+    return_position_ids: bool
+    return_length: bool
+    return_labels: bool
+
+
+# Their defaults.
 ENCODING_OPTIONS: dict[str, Any] = {
     "add_special_tokens": True,
     "add_bos": None,
@@ -48,6 +100,7 @@ CALL_OPTIONS: dict[str, Any] = ENCODING_OPTIONS | {
     "return_attention_mask": True,
     **dict.fromkeys(_EXTRAS, False),
 }
+RAGGED_OPTIONS = {name: CALL_OPTIONS[name] for name in RaggedOptions.__annotations__}
 
 
 class Plan(NamedTuple):
@@ -97,8 +150,8 @@ def make_plan(context: Context, given: Mapping[str, Any], known: Mapping[str, An
     check_choice("dtype", options["dtype"], torch.int64, torch.int32)
     check_choice("return_tensors", options["return_tensors"], "pt", "np")
     check_choice("errors", options["errors"], "strict", "replace")
-    if options["return_labels"] == "assistant":
-        raise InvalidValueError('return_labels="assistant" is for apply_chat_template. Here, pass True.')
+    if (labels := options["return_labels"]) in ("assistant", "last"):
+        raise InvalidValueError(f'return_labels="{labels}" is for apply_chat_template. Here, pass True.')
     check_choice("return_labels", options["return_labels"], True, False, None)
     sides = [options[name] or getattr(settings, name) for name in ("padding_side", "truncation_side")]
     for name, side in zip(("padding_side", "truncation_side"), sides):
@@ -138,7 +191,9 @@ def make_plan(context: Context, given: Mapping[str, Any], known: Mapping[str, An
         multiple=check_count("pad_to_multiple_of", _first_given(options["pad_to_multiple_of"], 1), least=1),
         pad_id=context.pad_id,
         pad_left=sides[0] == "left",
-        has_types=bool(_first_given(options["return_token_type_ids"], settings.uses_type_ids)),
+        has_types=bool(
+            _first_given(options["return_token_type_ids"], known is CALL_OPTIONS and settings.uses_type_ids)
+        ),
         has_mask=options["return_attention_mask"] is not False,
         extras=extras,
         as_numpy=options["return_tensors"] == "np",

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from gputok.backends.devices import collator_for
-from gputok.backends.request import Frame, Padding, Tokens
+from gputok.backends.request import FILLERS, Frame, Padding, Tokens
 from gputok.batch import Batch
 from gputok.errors import InvalidTypeError, check_choice, check_count
 from gputok.ragged import as_ragged
@@ -18,6 +18,7 @@ def pad_sequences(
     """Pads id lists, tensors or a `Ragged` into int64 `input_ids` and `attention_mask`.
 
     The result is on the ids' device. `max_length` pads, and truncates, to exactly that length.
+    A `Ragged`'s columns are padded too.
     """
     check_choice("padding_side", padding_side, "right", "left")
     pad_id, given = check_count("pad_id", pad_id, least=-(1 << 62)), as_ragged(sequences)
@@ -29,7 +30,18 @@ def pad_sequences(
     tokens = Tokens(rows.ids, rows.offsets, rows.offsets[1:], len(rows))
     padding = Padding(width, pad_id, padding_side == "left", False, torch.int64)
     matrix = collator.pad(tokens, Frame(limit=width), padding)
-    return Batch(input_ids=matrix.ids, attention_mask=matrix.mask).to(given.device)
+    batch = Batch(input_ids=matrix.ids, attention_mask=matrix.mask)
+    for name, column in rows.columns.items():
+        parts = [
+            collator.pad(
+                tokens._replace(ids=part.contiguous()),
+                Frame(limit=width),
+                padding._replace(pad_id=FILLERS[name]),
+            ).ids
+            for part in (column.unbind(1) if column.dim() == 2 else [column])
+        ]
+        batch[name] = torch.stack(parts, -1) if column.dim() == 2 else parts[0]
+    return batch.to(given.device)
 
 
 def attention_mask(input_ids: Any, pad_id: int) -> torch.Tensor:

@@ -4,30 +4,12 @@ Nothing is moved here. Only the starts and ends change, by tensor operations on 
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from gputok.backends.request import NO_LIMIT, WORD, Tokens
 from gputok.collate.options import Plan
-from gputok.errors import InvalidTypeError, InvalidValueError
-from gputok.inputs.containers import as_list
-
-
-def flatten_words(rows: Any) -> tuple[list[str], list[int]]:
-    """All the words, and how many each row has. One list of words is one row."""
-    rows = as_list(rows)
-    rows = [rows] if rows and isinstance(rows[0], str) else rows
-    for number, row in enumerate(rows):
-        if (
-            isinstance(row, str)
-            or not hasattr(row, "__len__")
-            or not all(isinstance(word, str) for word in row)
-        ):
-            raise InvalidTypeError(
-                f"With is_split_into_words, row {number} must be a list of strings: {row!r:.60}"
-            )
-    return [word for row in rows for word in row], [len(row) for row in rows]
+from gputok.errors import InvalidValueError
 
 
 def group_words(words: Tokens, counts: Sequence[int]) -> Tokens:
@@ -122,4 +104,4 @@ def _windows(lengths: torch.Tensor, kept: torch.Tensor, stride: int) -> tuple[to
 
 def _refuse_any(faulty: torch.Tensor, problem: str) -> None:
     if faulty.any():
-        raise InvalidValueError(f"In row {int(faulty.nonzero()[0])}, {problem}")
+        raise InvalidValueError(f"In row {{row}}, {problem}", row=int(faulty.nonzero()[0]))

@@ -46,7 +46,7 @@ def arrow_buffers(array: Any) -> tuple[torch.Tensor, torch.Tensor]:
     array = array.cast(pa.large_string())  # This brings out the nulls among a dictionary's values.
     if array.null_count:
         row = array.is_null().to_pylist().index(True)
-        raise InvalidTypeError(f"Row {row} is null, not a string.")
+        raise InvalidTypeError("Row {row} is null, not a string.", row=row)
     if isinstance(array, pa.ChunkedArray):
         array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     _, offsets, data = array.buffers()
@@ -103,8 +103,9 @@ def repaired(rows: Iterable[str | bytes], replace: bool) -> list[str]:
         except UnicodeError as error:
             what = "invalid UTF-8" if isinstance(row, bytes) else "a lone surrogate"
             raise InvalidValueError(
-                f"Row {number} has {what} at position {error.start}. "  # type: ignore[attr-defined]
-                'Pass errors="replace" to read it as U+FFFD.'
+                f"Row {{row}} has {what} at position {error.start}. "  # type: ignore[attr-defined]
+                'Pass errors="replace" to read it as U+FFFD.',
+                row=number,
             ) from None
         texts.append(_SURROGATE.sub("\ufffd", row))
     return texts

@@ -57,7 +57,7 @@ def rows_of_strings(texts: Sequence[Any]) -> HostRows:
             return HostRows(table, len(items), weight, items)
     for row, item in enumerate(items):
         if not isinstance(item, str):
-            raise InvalidTypeError(f"Row {row} is {type(item).__name__}, not str: {item!r:.60}")
+            raise InvalidTypeError(f"Row {{row}} is {type(item).__name__}, not str: {item!r:.60}", row=row)
     # A subclass, such as NumPy's, keeps its text elsewhere, so it too goes by the public API. A lone
     # surrogate is let through here, to be found with its row like any other bytes that are not UTF-8.
     encoded = [str.encode(item, errors="surrogatepass") for item in items]

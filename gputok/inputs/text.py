@@ -1,7 +1,8 @@
 """Text as tensors."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import Any, Protocol, TypeAlias
 
 import torch
 
@@ -56,7 +57,7 @@ class Text:
         assert packed
         return cls(*packed)
 
-    def to(self, device: Any, non_blocking: bool = False) -> "Text":
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Text":
         return Text(
             *(t.to(torch.device(device), non_blocking=non_blocking) for t in (self._data, self._offsets))
         )
@@ -64,6 +65,14 @@ class Text:
     def pin_memory(self) -> "Text":
         """A copy in pinned memory. A DataLoader with `pin_memory=True` calls this."""
         return Text(self._data.pin_memory(), self._offsets.pin_memory())
+
+    def tolist(self) -> list[str]:
+        """The rows as strings. It synchronises, and raises if one is not UTF-8."""
+        ends, data = containers.checked_offsets(self._data, self._offsets), self._data.cpu().numpy().data
+        try:
+            return [str(data[start:end], "utf-8") for start, end in pairwise(ends.tolist())]
+        except UnicodeDecodeError:
+            return containers.repaired(containers.byte_rows(self._data, self._offsets), replace=False)
 
     def __len__(self) -> int:
         return self._offsets.numel() - 1
@@ -76,3 +85,13 @@ class TrustedText(Text):
     """A rendered chat: `trusted` is 1 for each byte that the template itself wrote."""
 
     trusted: torch.Tensor
+
+
+class ArrowStrings(Protocol):
+    """An Arrow array of strings, chunked or not."""
+
+    def to_pylist(self) -> list[Any]: ...
+
+
+# What a call takes. With `is_split_into_words`, each row is a sequence of words.
+Texts: TypeAlias = str | Iterable[str] | Iterable[Sequence[str]] | ArrowStrings | Text

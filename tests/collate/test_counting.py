@@ -13,7 +13,6 @@ TEXTS = [*sentences(300), "", *TRICKY[:40]]
 @pytest.fixture(autouse=True)
 def small_slices(monkeypatch):
     monkeypatch.setattr(counting, "_SLICE", 2000)
-    monkeypatch.setattr(counting, "_GROUP", 16)
     monkeypatch.setattr(counting, "_ARROW_ROWS", 100)
 
 
