@@ -26,6 +26,7 @@ def pack_rows(rows: Ragged, labels: torch.Tensor | None = None) -> Batch:
         cu_seq_lens_k=cumulative,
         max_length_q=longest,
         max_length_k=longest,
+        use_cache=False,  # With a cache, transformers' models attend across the documents of a row.
     )
 
 

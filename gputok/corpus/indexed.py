@@ -3,7 +3,8 @@
 | MMIDIDX\\0\\0 | version: u64 | dtype: u8 | sequences: u64 | document marks: u64 |
 | each sequence's length: i32 | its byte offset in .bin: i64 | marks 0, 1, ... n: i64 |
 
-Conversations also have a `.mask`, which is ours: a byte for each id, 1 if it has a label.
+Two more files are ours. Conversations have a `.mask`: a byte for each id, 1 if it has a label. If any
+record gave no document, `.gaps` has an i64 for each such: how many of the shard's documents precede it.
 """
 
 import struct
@@ -16,6 +17,8 @@ import numpy as np
 from gputok.corpus.mapping import map_file
 from gputok.errors import FormatError
 from gputok.structures.tensors import ends_of
+
+LEFT_OUT = ".gaps"
 
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"
@@ -64,6 +67,11 @@ class Shard:
     def span(self, document: int) -> slice:
         start = int(self.pointers[document]) // self.ids.itemsize
         return slice(start, start + int(self.lengths[document]))
+
+    def count_labels(self, documents: np.ndarray) -> int:
+        if (mask := self.mask) is None:
+            return int(self.lengths[documents].sum(dtype=np.int64))
+        return sum(int(np.count_nonzero(mask[self.span(document)])) for document in documents.tolist())
 
     def corrupt(self) -> FormatError:
         return FormatError(

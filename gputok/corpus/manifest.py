@@ -8,7 +8,7 @@ import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypedDict
 
 from gputok.errors import FormatError, GputokError, StorageError, UnsupportedError
 from gputok.files import atomic_writer
@@ -17,6 +17,11 @@ from gputok.formats.checks import field, naming, parse_json, read_file
 MANIFEST, MANIFEST_VERSION = "manifest.json", 2
 COUNTS = "documents", "tokens", "skipped"
 SHARD_BYTES = 1 << 28
+
+
+class FileEntry(TypedDict):
+    size: int
+    sha256: str
 
 
 class Options(NamedTuple):

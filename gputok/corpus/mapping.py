@@ -29,6 +29,8 @@ def _libc() -> ctypes.CDLL:
 def map_file(path: Path) -> np.ndarray:
     """Its bytes, read-only. They stay mapped for as long as any view of them lives."""
     try:
+        if not path.stat().st_size:  # No system maps an empty file.
+            return np.zeros(0, np.uint8)
         if os.name != "posix":
             return np.memmap(path, np.uint8, "r")
         with path.open("rb") as file:

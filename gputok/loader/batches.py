@@ -8,15 +8,15 @@ The windows' tokens, end to end, are cut into steps, and each step into one batc
 
 import bisect
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from gputok.decoders.gather import IGNORED_ID
-from gputok.loader.window import COLUMNS, IDS, LENGTH, MASK, Window, range_of
+from gputok.loader.window import COLUMNS, IDS, LENGTH, MASK, State, Window, range_of
 from gputok.runtime.kernel import Kernel
-from gputok.runtime.language import I64, Ints, choose, device, host_memory, prefetch
+from gputok.runtime.language import I64, U8, Ints, choose, device, host_memory, prefetch
 from gputok.structures.tensors import ends_of
 
 _GROUP_TOKENS = 1 << 17  # A rank's batches are made this many tokens at a time, to spread Python's cost.
@@ -38,7 +38,7 @@ class Shape(NamedTuple):
 class Place(NamedTuple):
     """A point in an epoch: so many tokens after the start of a window."""
 
-    key: dict[str, Any]
+    key: State
     tokens: int = 0
     long_documents: int = 0  # How many began before that point.
 
@@ -124,13 +124,41 @@ def fill_batches(
             column = 0 if column + count == shape.seq_len else column + count
 
 
-class Batcher:
-    """Takes windows, from a place in the first of them on, and gives groups of batches."""
+@Kernel
+def mark_labelled_rows(item: int, spans: _Spans, column: int, seq_len: int, rows: U8) -> None:
+    """Sets `rows[k]` if row k gets a label from this window, which starts at `column` of row 0."""
+    for span in range(spans.size):
+        start, mask = column + spans.starts[span], spans.table[COLUMNS * span + MASK]
+        length = spans.table[COLUMNS * span + LENGTH] if spans.table[COLUMNS * span + IDS] else 0
+        at = 1  # The first token of a span has no label, and neither has that of a row.
+        while at < length:
+            row = (start + at) // seq_len
+            if start + at > row * seq_len and (mask == 0 or host_memory(mask, 1)[at] != 0):
+                rows[row] = 1
+                at = (row + 1) * seq_len - start
+            at += 1
 
-    def __init__(self, shape: Shape, dtype: torch.dtype, start: Place) -> None:
+
+def labelled_rows(window: Window, tokens_before: int, seq_len: int) -> np.ndarray:
+    """For each row that the window reaches into, whether it gives that row a label."""
+    spans, column = _spans_of(window), tokens_before % seq_len
+    rows = np.zeros(-(-(column + int(spans.starts[-1])) // seq_len), np.uint8)
+    mark_labelled_rows(spans, column, seq_len, torch.from_numpy(rows))
+    return rows.view(bool)
+
+
+def _spans_of(window: Window) -> _Spans:
+    table, starts = map(torch.from_numpy, (window.spans, ends_of(window.spans[:, LENGTH])))
+    return _Spans(table, starts, len(table), window.id_bytes)
+
+
+class Batcher:
+    """Takes windows, from a place in the first of them on, and gives groups of at most `steps` batches."""
+
+    def __init__(self, shape: Shape, dtype: torch.dtype, start: Place, steps: int | None = None) -> None:
         self._shape, self._dtype = shape, dtype
         self._skip, self._long_documents = start.tokens, start.long_documents
-        self._steps = max(_GROUP_TOKENS // (shape.batch_size * shape.seq_len), 1)  # In each group.
+        self._steps = steps or max(_GROUP_TOKENS // (shape.batch_size * shape.seq_len), 1)
         self._filled = 0  # Tokens of the group that have been passed, of all the ranks.
         self._end = start  # The place after the last token so far.
 
@@ -144,10 +172,8 @@ class Batcher:
 
     def _take(self, window: Window) -> Iterator[Group]:
         """Yields the steps that the window completes. One that it only begins waits for the next."""
-        step, starts = self._shape.step_tokens, ends_of(window.spans[:, LENGTH])
-        table = torch.from_numpy(window.spans)
-        spans = _Spans(table, torch.from_numpy(starts), len(table), window.id_bytes)
-        size = int(starts[-1])
+        step, spans = self._shape.step_tokens, _spans_of(window)
+        size = int(spans.starts[-1])
         at, self._skip = min(self._skip, size), max(self._skip - size, 0)
         long_before = self._long_documents - bisect.bisect_left(window.long_starts, at)
 

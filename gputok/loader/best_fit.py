@@ -1,29 +1,37 @@
 """Lays whole documents in rows, by best fit decreasing.
 
-The longest document goes first, and each goes to the fullest row that still has room for it:
+The longest document goes first, and each goes to the fullest row that can still take it:
 
     lengths 3, 5, 2, 4, 1 in rows of 8   ->   [5, 3] and [4, 2, 1, padding]
 """
 
+from typing import Literal
+
 import numpy as np
 import torch
 
+from gputok.errors import check_choice
 from gputok.loader.window import COLUMNS, IDS, LENGTH, MASK, Window
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import I64, device, low_bits, lowest_bit
 from gputok.structures.tensors import ends_of
 
+Packing = Literal["split", "whole"]
+
 _NONE = -1
+# Packing leaves a window's last row part empty, so a window should fill at least this many. Loader
+# states rely on it, so it belongs to the format.
+_WINDOW_ROWS = 256
 
 
 @device
-def _least_room(has_room: I64, length: int, seq_len: int) -> int:
-    """The least room of any row that can take `length` tokens. A new row has `seq_len`."""
+def _tightest_fit(in_use: I64, length: int, seq_len: int) -> int:
+    """The fewest free cells of any row that can take `length` tokens. A new row has `seq_len`."""
     word = length >> 6
-    bits = has_room[word] & ~low_bits(length & 63)
-    while bits == 0 and word < seq_len >> 6:
+    bits = in_use[word] & ~low_bits(length & 63)
+    while bits == 0 and word < (seq_len >> 6):
         word += 1
-        bits = has_room[word]
+        bits = in_use[word]
     return (word << 6) + lowest_bit(bits) if bits else seq_len
 
 
@@ -36,28 +44,33 @@ def assign_rows(
     seq_len: int,
     tops: I64,
     below: I64,
-    has_room: I64,
+    in_use: I64,
     rows: I64,
 ) -> None:
     """Gives each span a row, which is known by the number of the span that opened it.
 
-    Rows with the same room left form a stack: `tops[room]` is its top, and `below[row]` the next.
-    Bit `room` of `has_room` is set while that stack has a row.
+    Rows with the same count of free cells form a stack: `tops[free]` is its top, and `below[row]` the next.
+    Bit `free` of `in_use` is set while that stack has a row.
     """
     for k in range(count):
         span = order[k]
-        room = _least_room(has_room, lengths[span], seq_len)
+        free = _tightest_fit(in_use, lengths[span], seq_len)
         row = span
-        if room < seq_len:
-            row = tops[room]
-            tops[room] = below[row]
-            if tops[room] == _NONE:
-                has_room[room >> 6] &= ~(1 << (room & 63))
+        if free < seq_len:
+            row = tops[free]
+            tops[free] = below[row]
+            if tops[free] == _NONE:
+                in_use[free >> 6] &= ~(1 << (free & 63))
         rows[span] = row
-        room -= lengths[span]
-        below[row] = tops[room]
-        tops[room] = row
-        has_room[room >> 6] |= 1 << (room & 63)
+        free -= lengths[span]
+        below[row] = tops[free]
+        tops[free] = row
+        in_use[free >> 6] |= 1 << (free & 63)
+
+
+def least_window_tokens(packing: Packing, seq_len: int) -> int:
+    check_choice("packing", packing, "split", "whole")
+    return _WINDOW_ROWS * seq_len if packing == "whole" else 0
 
 
 def pack_whole(window: Window, seq_len: int) -> Window:
@@ -73,10 +86,10 @@ def pack_whole(window: Window, seq_len: int) -> Window:
         *map(torch.from_numpy, (lengths, order)), count, seq_len, *map(torch.from_numpy, (*stacks, rows))
     )
 
-    room = seq_len - np.bincount(rows, lengths, count).astype(np.int64)
-    padded_rows = np.flatnonzero((room > 0) & (room < seq_len))
+    free = seq_len - np.bincount(rows, lengths, count).astype(np.int64)
+    padded_rows = np.flatnonzero((free > 0) & (free < seq_len))
     padding = np.zeros((len(padded_rows), COLUMNS), np.int64)
-    padding[:, LENGTH] = room[padded_rows]
+    padding[:, LENGTH] = free[padded_rows]
     by_row = _sorting_order(np.concatenate([rows, padded_rows]), count)
     spans = np.concatenate([spans, padding]).take(by_row, axis=0)
     long_starts = ends_of(spans[:, LENGTH])[:-1][np.pad(opens_long, (0, len(padding)))[by_row]]

@@ -2,42 +2,41 @@
 
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from gputok.batch import Batch
-from gputok.corpus.dataset import CorpusDataset
+from gputok.corpus.special_tokens import splits_by_default
 from gputok.errors import (
     InvalidTypeError,
     InvalidValueError,
     UnsupportedError,
     check_choice,
     check_count,
-    check_whole,
 )
+from gputok.limits import MAX_PADDED_CELLS
 from gputok.loader.batches import Batcher, Group, Place, Shape
-from gputok.loader.best_fit import pack_whole
-from gputok.loader.mixture import Mixture
+from gputok.loader.best_fit import Packing, least_window_tokens, pack_whole
+from gputok.loader.mixture import Corpora, Mixture, Weights, as_corpora
 from gputok.loader.texts import TextStream
-from gputok.loader.window import LENGTH, Source, Window
+from gputok.loader.window import LENGTH, Source, State, Window
 from gputok.runtime.background import ahead
 from gputok.tokenizer import Tokenizer
 
-STATE_VERSION = 2
+STATE_VERSION = 3
 _COUNTS = "epoch", "batches", "tokens", "long documents"
-# Whole packing leaves a window's last row part empty, so a window should fill at least this many.
-# States rely on it, so it belongs to the format.
-_WINDOW_ROWS = 256
 
 
 class PackedLoader:
     """Yields `[batch_size, seq_len]` batches of `input_ids`, `labels` and `position_ids`.
 
-    `texts` is an iterable of strings, a `CorpusDataset`, or a list of those to mix. `weights` are
-    their shares of the tokens, and `seed` shuffles their documents, anew for each `set_epoch`.
-    Other keywords are `encode_batch`'s.
+    A batch also holds `use_cache=False`, so that `model(**batch)` keeps its documents apart.
+
+    `texts` is an iterable of strings; or a corpus (a `CorpusDataset` or its folder), or a list of
+    corpora to mix. `weights` are their shares of the tokens, and `seed` shuffles their documents,
+    anew for each `set_epoch`. Other keywords are `encode_batch`'s.
 
     Documents run on from row to row. With `packing="whole"`, only one that is longer than a row is
     cut, and rows are padded. Positions restart at each document and each row, and there the label
@@ -47,7 +46,7 @@ class PackedLoader:
 
     def __init__(
         self,
-        texts: Iterable[str] | CorpusDataset | Sequence[CorpusDataset],
+        texts: Iterable[str] | Corpora,
         tok: Tokenizer,
         batch_size: int,
         seq_len: int,
@@ -55,8 +54,8 @@ class PackedLoader:
         world_size: int = 1,
         *,
         seed: int | None = None,
-        weights: Iterable[float] | None = None,
-        packing: str = "split",
+        weights: Weights | None = None,
+        packing: Packing = "split",
         drop_last: bool = True,
         **options: Any,
     ) -> None:
@@ -71,22 +70,25 @@ class PackedLoader:
         )
         if rank >= world_size:
             raise InvalidValueError(f"rank={rank} must be less than world_size={world_size}.")
-        check_choice("packing", packing, "split", "whole")
+        if shape.batch_size * shape.seq_len > MAX_PADDED_CELLS:
+            raise InvalidValueError(
+                f"A batch of {batch_size:,} by {seq_len:,} would have over {MAX_PADDED_CELLS:,} cells."
+            )
+        check_count("world_size * batch_size * seq_len", shape.step_tokens)
         self._dtype = options.get("dtype", torch.int64)
         check_choice("dtype", self._dtype, torch.int64, torch.int32)
-        self._texts, self._device = texts, tok.device
+        self._texts, self._tok, self._device = texts, tok, tok.device
         self._is_whole, self._drop_last = packing == "whole", drop_last
         self._source = _source(
-            texts, tok, seed, weights, options, _WINDOW_ROWS * shape.seq_len * self._is_whole
+            texts, tok, seed, weights, options, least_window_tokens(packing, shape.seq_len)
         )
         self._identity = {
             "tokenizer": tok.fingerprint,
-            **self._source.identity,
             "packing": packing,
             "batch_size * world_size": shape.batch_size * shape.world_size,
             "seq_len": shape.seq_len,
         }
-        self._epoch = 0
+        self._epoch = self._iterations = 0
         self._steps_by_epoch: dict[int, int] = {}
         self._rewind()
 
@@ -109,16 +111,19 @@ class PackedLoader:
             self._epoch = epoch
             self._rewind()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """The place after the last batch that was yielded. It is the same on every rank."""
         key, *position = self._place
         counts = dict(zip(_COUNTS, (self._epoch, self._batches, *position)))
-        return copy.deepcopy({"version": STATE_VERSION, **self._identity, **counts, **key})
+        identity = self._identity | self._source.identity
+        return copy.deepcopy({"version": STATE_VERSION, **identity, **counts, **key})
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         """Makes the next iteration go on from there. Later ones start again from the beginning."""
-        state = _upgraded(state)
-        for name, value in self._identity.items():
+        state = _upgraded(state, self._tok)
+        source = copy.copy(self._source)  # A state that is refused must change nothing.
+        source.resume(state)
+        for name, value in (self._identity | source.identity).items():
             if state.get(name) != value:
                 raise InvalidValueError(
                     f"The state was saved with another {name}: {state.get(name)!r}, not {value!r}."
@@ -130,6 +135,7 @@ class PackedLoader:
             for name, first in self._source.first_key.items()
         }
         epoch, batches, *position = (check_count(name, state[name]) for name in _COUNTS)
+        self._source = source
         if epoch != self._epoch:
             self.set_epoch(epoch)
         self._batches, self._place, self._is_resuming = batches, Place(key, *position), True
@@ -152,7 +158,7 @@ class PackedLoader:
     def __iter__(self) -> Iterator[Batch]:
         if not self._is_resuming:
             self._rewind()
-        self._is_resuming = False
+        self._is_resuming, self._iterations = False, self._iterations + 1
         return self._yield_batches(self._groups(self._epoch, self._place))
 
     def _rewind(self) -> None:
@@ -166,7 +172,19 @@ class PackedLoader:
                         tensor.record_stream(torch.cuda.current_stream(self._device))
                 for place, *parts in zip(places, *tensors.values()):
                     self._batches, self._place = self._batches + 1, place
-                    yield Batch(zip(tensors, parts))
+                    yield Batch(zip(tensors, parts), use_cache=False)
+        if not self._batches:
+            raise InvalidValueError(f"Epoch {self._epoch} has no batch. {self._why_no_batch()}")
+
+    def _why_no_batch(self) -> str:
+        if isinstance(self._texts, Iterator) and self._iterations > 1:
+            return "The texts are an iterator, which an earlier pass used up. Pass a list or a corpus."
+        if not self._drop_last:
+            return "There are no documents."
+        return (
+            f"The documents have fewer than the {self._shape.step_tokens:,} tokens of one step. Lower "
+            "batch_size or seq_len, or pass drop_last=False."
+        )
 
     def _groups(self, epoch: int, start: Place) -> Iterator[Group]:
         """One thread copies ids into batches, while another tokenizes or plans the next window."""
@@ -175,22 +193,26 @@ class PackedLoader:
             for tensors, places in batcher.groups(windows, self._drop_last):
                 yield Group({name: tensor.to(self._device) for name, tensor in tensors.items()}, places)
 
-    def _windows(self, epoch: int, key: dict[str, Any]) -> Iterator[Window]:
+    def _windows(self, epoch: int, key: State) -> Iterator[Window]:
         with self._side_stream():
             for window in self._source.windows(epoch, key):
                 yield pack_whole(window, self._shape.seq_len) if self._is_whole else window
 
-    def _side_stream(self) -> contextlib.AbstractContextManager[Any]:
+    def _side_stream(self) -> contextlib.AbstractContextManager[object]:
         """With CUDA each thread has a stream of its own, so that training does not wait for it."""
         on_cuda = self._device.type == "cuda"
         return torch.cuda.stream(torch.cuda.Stream(self._device)) if on_cuda else contextlib.nullcontext()
 
 
 def _source(
-    texts: Any, tok: Tokenizer, seed: int | None, weights: Any, options: dict[str, Any], least_tokens: int
+    texts: Iterable[str] | Corpora,
+    tok: Tokenizer,
+    seed: int | None,
+    weights: Weights | None,
+    options: dict[str, Any],
+    least_tokens: int,
 ) -> Source:
-    corpora = [texts] if isinstance(texts, CorpusDataset) else texts
-    if not (isinstance(corpora, list | tuple) and corpora and isinstance(corpora[0], CorpusDataset)):
+    if not (corpora := as_corpora(texts)):
         stream = TextStream(texts, tok, options, least_tokens)
         if seed is not None or weights is not None:
             raise InvalidValueError(
@@ -198,22 +220,23 @@ def _source(
                 "Make one with `gputok corpus`, or shuffle the texts yourself."
             )
         return stream
-    if not all(isinstance(corpus, CorpusDataset) for corpus in corpora):
-        raise InvalidTypeError("To be mixed, each must be a CorpusDataset. Make one with `gputok corpus`.")
     if unused := [name for name in options if name != "dtype"]:
         raise InvalidTypeError(f"A corpus is tokenized already, so {', '.join(unused)} cannot apply.")
-    return Mixture(
-        list(corpora), weights, tok, None if seed is None else check_whole("seed", seed), least_tokens
-    )
+    return Mixture(corpora, weights, tok, seed, least_tokens)
 
 
-def _upgraded(state: Any) -> dict[str, Any]:
+def _upgraded(state: object, tok: Tokenizer) -> State:
     """The state in today's format."""
     if not isinstance(state, dict) or not isinstance(state.get("version"), int):
         raise InvalidValueError("This is not the state of a PackedLoader.")
     if state["version"] > STATE_VERSION:
         raise UnsupportedError(f"This state has format {state['version']}, from a newer gputok. Upgrade.")
-    if state["version"] > 1:
-        return state
-    rows = state.get("batch_size", 0) * state.get("world_size", 0)
-    return state | {"packing": "split", "batch_size * world_size": rows, "epoch": 0, "long documents": 0}
+    if state["version"] == 1:
+        rows = state.get("batch_size", 0) * state.get("world_size", 0)
+        state = state | {"packing": "split", "batch_size * world_size": rows, "epoch": 0, "long documents": 0}
+    if state["version"] < 3 and isinstance(state.get("options"), dict):  # It is of a stream of texts.
+        options = dict(state["options"])
+        spelt = options.pop("split_special_tokens", "None")
+        splits = splits_by_default(tok) if spelt == "None" else spelt not in ("False", "0")
+        state = state | {"options": options, "split_special_tokens": splits}
+    return state

@@ -1,36 +1,18 @@
-"""Finds the documents at any places of a shuffled corpus, without a table of the order.
+"""Finds the ids of the documents at any places of a shuffled corpus."""
 
-The order is a Feistel network, which maps the cells of a grid to each other, one to one. A
-result beyond the last document is mapped again until it is in range. So the order takes no memory,
-and does not depend on any library's random numbers. Loader states rely on it: it must never change.
-"""
-
-import hashlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from gputok.corpus.dataset import CorpusDataset, mapped_shards
+from gputok.corpus.dataset import CorpusDataset, mapped_shards, stored_numbers
+from gputok.corpus.permutation import shuffled
 from gputok.errors import FormatError
 from gputok.loader.window import COLUMNS, IDS, LENGTH, MASK, range_of
 from gputok.runtime.kernel import Kernel
-from gputok.runtime.language import (
-    I64,
-    choose,
-    device,
-    highest_bit,
-    host_memory,
-    load_word,
-    low_bits,
-    shift_right,
-    wrapping_mul,
-)
+from gputok.runtime.language import I64, host_memory, load_word
 from gputok.structures.tensors import ends_of, table
-
-_ROUNDS = 3  # Each moves both the row and the column.
-_LEAST_SIDE_BITS = 4  # In a smaller grid, some orders of a tiny corpus would be likelier than others.
 
 
 class _Shards(NamedTuple):
@@ -43,36 +25,6 @@ class _Shards(NamedTuple):
     tokens: I64
     shards: int
     id_shift: int  # From a count of ids to one of bytes.
-
-
-@device
-def _hash(value: int, key: int, step: int) -> int:
-    """32 bits, each of which depends on all of the arguments."""
-    mixed = wrapping_mul(value ^ key ^ step << 40, 0x3C79AC492BA7B653)
-    return shift_right(wrapping_mul(mixed ^ shift_right(mixed, 32), 0x1C69B3F74AC4AE35), 32)
-
-
-@device
-def _permute(number: int, count: int, key: int) -> int:
-    """Takes the number as a row and a column in a nearly square grid, and moves each by the other's hash."""
-    column_bits = max((highest_bit(count) + 1) >> 1, _LEAST_SIDE_BITS)
-    rows = max((count >> column_bits) + 1, 1 << _LEAST_SIDE_BITS)
-    row, column = number >> column_bits, number & low_bits(column_bits)
-    for step in range(_ROUNDS):
-        row += shift_right(wrapping_mul(_hash(column, key, 2 * step), rows), 32)
-        row = choose(row >= rows, row - rows, row)
-        column ^= _hash(row, key, 2 * step + 1) & low_bits(column_bits)
-    return row << column_bits | column
-
-
-@Kernel
-def shuffle_documents(item: int, count: int, key: int, first: int, size: int, documents: I64) -> None:
-    """Writes which of `count` documents are at `size` places from `first`."""
-    for k in range(size):  # This loop has no branch, so it is vectorised.
-        documents[k] = _permute(first + k, count, key)
-    for k in range(size):
-        while documents[k] >= count:
-            documents[k] = _permute(documents[k], count, key)
 
 
 @Kernel
@@ -100,7 +52,8 @@ class ShuffledCorpus:
     """
 
     def __init__(self, corpus: CorpusDataset, id_bytes: int, seed: object) -> None:
-        self._shards, self._seed = mapped_shards(corpus), seed
+        self._corpus, self._shards, self._seed = corpus, mapped_shards(corpus), seed
+        self._count: int = corpus.manifest["documents"]
         for shard in self._shards:
             if shard.ids.itemsize != id_bytes or not len(shard.pointers):
                 raise FormatError(f"{shard.prefix}.idx does not agree with the manifest.")
@@ -109,7 +62,6 @@ class ShuffledCorpus:
             return table(list(values), np.int64)
 
         firsts = ends_of([len(shard.pointers) for shard in self._shards])
-        self._count = int(firsts[-1])
         self._table = _Shards(
             firsts=column(firsts),
             pointers=column(shard.pointers.ctypes.data for shard in self._shards),
@@ -121,7 +73,8 @@ class ShuffledCorpus:
         )
 
     def spans(self, start: int, stop: int) -> np.ndarray:
-        documents, spans = self._documents(start, stop), np.empty((stop - start, COLUMNS), np.int64)
+        documents = stored_numbers(self._corpus, self._documents(start, stop))
+        spans = np.empty((stop - start, COLUMNS), np.int64)
         locate_documents(self._table, torch.from_numpy(documents), len(documents), torch.from_numpy(spans))
         if (least := spans[:, LENGTH].min(initial=0)) < 0:
             raise self._shards[-1 - least].corrupt()
@@ -137,6 +90,5 @@ class ShuffledCorpus:
             if self._seed is None:
                 part[:] = np.arange(first, first + len(part))
             else:
-                key = int.from_bytes(hashlib.sha256(repr((self._seed, repeat)).encode()).digest()[:8]) >> 1
-                shuffle_documents(self._count, key, first, len(part), torch.from_numpy(part))
+                part[:] = shuffled(self._count, (self._seed, repeat), first, first + len(part))
         return documents

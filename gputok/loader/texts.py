@@ -1,6 +1,7 @@
 """Windows from a stream of strings, which are tokenized as they come."""
 
 import copy
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -8,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from gputok.corpus.special_tokens import check_few_spell_special_tokens
 from gputok.errors import GputokError, InvalidTypeError, InvalidValueError
-from gputok.loader.window import COLUMNS, IDS, LENGTH, Window
+from gputok.loader.window import COLUMNS, IDS, LENGTH, State, Window
 from gputok.tokenizer import Tokenizer
 
 # A window ends at either limit. States of whole packing rely on them, so they belong to the format.
@@ -34,22 +36,40 @@ class TextStream:
                 f"texts must be an iterable of strings, or a CorpusDataset, not {type(texts).__name__}."
             )
         self._texts, self._tok = texts, tok
-        self._options = {"dropout": 0.0, **options, "add_eos": True}
+        options = dict(options)
+        self._chosen_split = options.pop("split_special_tokens", None)
+        self._splits = self._chosen_split is None or bool(self._chosen_split)
+        self._is_split_settled = self._chosen_split is not None
+        self._options = {"dropout": 0.0, **options, "add_eos": True, "dtype": torch.int32}
         if self._options["dropout"] or self._options.get("alpha") is not None:
             raise InvalidValueError("With dropout or alpha, ranks would disagree and a run could not resume.")
         self._most_chars = max(_WINDOW_CHARS, least_tokens * _CHARS_PER_TOKEN)
         self._most_texts = max(_WINDOW_TEXTS, least_tokens // 8)
         self.first_key = _Key()._asdict()
-        self.identity = {
+        self._identity = {
             "corpus": None,
             "empty document": tok.encode("", **self._options),
             "options": {name: repr(value) for name, value in options.items()},
         }
 
-    def windows(self, epoch: int, key: dict[str, Any]) -> Iterator[Window]:
+    @property
+    def identity(self) -> State:
+        return self._identity | {"split_special_tokens": self._splits}
+
+    def resume(self, state: State) -> None:
+        if self._chosen_split is None and isinstance(splits := state.get("split_special_tokens"), bool):
+            self._splits, self._is_split_settled = splits, True
+
+    def windows(self, epoch: int, key: State) -> Iterator[Window]:
         for start, texts in self._groups(_Key(**key)):
+            if not start.documents:
+                _check_are_not_paths(texts)
+                if not self._is_split_settled:
+                    check_few_spell_special_tokens(self._tok, texts)
             try:
-                rows = self._tok.encode_batch(texts, **self._options | {"dtype": torch.int32}).to("cpu")
+                rows = self._tok.encode_batch(texts, split_special_tokens=self._splits, **self._options).to(
+                    "cpu"
+                )
             except GputokError as error:
                 raise type(error)(f"Counting rows from document {start.documents}: {error}") from None
             ids, offsets = rows.ids.contiguous(), rows.offsets.numpy().astype(np.int64)
@@ -89,3 +109,11 @@ class TextStream:
             if size >= self._most_chars:
                 break
         return group
+
+
+def _check_are_not_paths(texts: list[str]) -> None:
+    if all(text.strip("./") and os.path.exists(text) for text in texts):
+        raise InvalidValueError(
+            f"The texts are names of files or folders, such as {texts[0]!r}. Pass their contents; or make "
+            "shards of them with `gputok corpus`, and pass the shards' folder or a list of such folders."
+        )

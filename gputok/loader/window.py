@@ -18,24 +18,29 @@ MASK = 1  # The address of a byte for each id, which is 1 if it has a label; or 
 LENGTH = 2
 COLUMNS = 3
 
+State = dict[str, Any]  # A loader's state, or a part of it. With shards it is all JSON.
+
 
 class Window(NamedTuple):
-    key: dict[str, Any]  # From which its source can make it again. It is stored in the loader's state.
+    key: State  # From which its source can make it again. It is stored in the loader's state.
     spans: np.ndarray  # [spans, COLUMNS] of int64, in the order in which they fill the rows.
     id_bytes: int  # 2 or 4.
-    memory: Any  # Keeps alive what the addresses point to.
+    memory: object  # Keeps alive what the addresses point to.
     long_starts: tuple[int, ...] = ()  # The token at which each document longer than a row starts.
 
 
 class Source(Protocol):
     @property
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> State:
         """All that decides the windows, so that a state from another source can be refused."""
 
     @property
-    def first_key(self) -> dict[str, Any]: ...
+    def first_key(self) -> State: ...
 
-    def windows(self, epoch: int, key: dict[str, Any]) -> Iterator[Window]:
+    def resume(self, state: State) -> None:
+        """Takes the settings that the caller left open from a state that is being loaded."""
+
+    def windows(self, epoch: int, key: State) -> Iterator[Window]:
         """From that key to the end of the epoch."""
 
 

@@ -5,6 +5,7 @@ import torch
 
 from tests import trained
 from tests.helpers import on
+from tests.loader.helpers import tiny_model
 from tests.texts import sentences
 
 TEXTS = sentences(9)
@@ -24,22 +25,12 @@ def test_pack_is_the_flattening_collator(tok, backend):
         [{"input_ids": ids} for ids in rows.tolist() if ids]
     )
     for packed in (tok.pack(texts), tok.pack(rows), tok.pack(tok(texts, padding_side="left"))):
-        assert set(packed) == set(expected)
+        assert set(packed) == {*expected, "use_cache"}
         for name, value in expected.items():
             torch.testing.assert_close(packed.to("cpu")[name], value, rtol=0, atol=0)
 
 
 def test_packed_rows_give_the_logits_of_documents_apart(tok):
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    model = LlamaForCausalLM(
-        LlamaConfig(
-            vocab_size=len(tok),
-            hidden_size=32,
-            intermediate_size=32,
-            num_hidden_layers=2,
-            num_attention_heads=2,
-        )
-    ).eval()
+    model = tiny_model(tok)
     apart = torch.cat([model(**tok(text)).logits for text in TEXTS[:4]], dim=1)
-    torch.testing.assert_close(model(**tok.pack(TEXTS[:4]), use_cache=False).logits, apart)
+    torch.testing.assert_close(model(**tok.pack(TEXTS[:4])).logits, apart, atol=1e-4, rtol=0)

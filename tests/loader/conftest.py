@@ -1,6 +1,6 @@
 import pytest
 
-from gputok.loader import batches, mixture, packed
+from gputok.loader import batches, best_fit, mixture
 from tests import trained
 from tests.loader.helpers import corpus_of
 from tests.texts import sentences
@@ -33,5 +33,5 @@ def chats(texts, tok, tmp_path_factory):
 def small_windows(monkeypatch):
     """So that a small corpus has many windows and many groups of batches."""
     monkeypatch.setattr(mixture, "_WINDOW_DOCUMENTS", 37)
-    monkeypatch.setattr(packed, "_WINDOW_ROWS", 8)
+    monkeypatch.setattr(best_fit, "_WINDOW_ROWS", 8)
     monkeypatch.setattr(batches, "_GROUP_TOKENS", 1000)

@@ -1,9 +1,13 @@
+import torch
+
 from gputok import CorpusDataset, tokenize_corpus
 from tests.corpus.helpers import jsonl, written
 
 
 def listed(batches):
-    return [{name: tensor.tolist() for name, tensor in batch.items()} for batch in batches]
+    return [
+        {name: batch[name].tolist() for name in ("input_ids", "labels", "position_ids")} for batch in batches
+    ]
 
 
 def corpus_of(documents, tok, folder, shard_bytes=5000):
@@ -37,3 +41,21 @@ def spans(batches, pad=1):
                 else:
                     found.append((ids[start:stop], labels[start:stop]))
     return found
+
+
+def tiny_model(tok, kind="llama"):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 8}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    tokens = {"vocab_size": len(tok), "bos_token_id": None, "eos_token_id": 2, "pad_token_id": None}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, initializer_range=0.2, **sizes, **heads, **tokens)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def logits_apart(model, batch):
+    """Of a packed batch, with each document run alone."""
+    ids, starts = batch["input_ids"].ravel(), batch["position_ids"].ravel().eq(0).nonzero().ravel()
+    logits = [model(document[None]).logits[0] for document in ids.tensor_split(starts[1:])]
+    return torch.cat(logits).view(*batch["input_ids"].shape, -1)

@@ -1,6 +1,8 @@
 from collections import Counter
 
+import numpy as np
 import pytest
+import torch
 
 from gputok import GputokError, PackedLoader
 from tests.loader.helpers import corpus_of, split_at_eos
@@ -46,7 +48,37 @@ def test_a_state_holds_to_the_proportions_of_its_weights(tok, corpus, short):
         other.load_state_dict(first.state_dict())
 
 
-@pytest.mark.parametrize("weights", [[1], [0, 0], [1, -1], [1, float("nan")], "12", 3, [1, 1e-30]])
+@pytest.mark.parametrize(
+    "weights",
+    [
+        {1: 0.3, 0: 0.7},
+        torch.tensor([0.7, 0.3]),
+        torch.tensor([7, 3]),
+        np.array([0.7, 0.3]),
+        [*torch.tensor([0.7, 0.3])],
+    ],
+)
+def test_weights_in_any_container(weights, tok, corpus, short):
+    given, plain = (PackedLoader([corpus, short], tok, 2, 64, weights=w) for w in (weights, [7, 3]))
+    assert given.state_dict() == plain.state_dict()
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        {1: 1, 2: 1},
+        {0.7, 0.3},
+        torch.ones(2, 2),
+        torch.tensor(1),
+        [1],
+        [0, 0],
+        [1, -1],
+        [1, float("nan")],
+        "12",
+        3,
+        [1, 1e-30],
+    ],
+)
 def test_bad_weights(weights, tok, corpus, short):
     with pytest.raises(GputokError, match="weights"):
         PackedLoader([corpus, short], tok, 2, 8, weights=weights)

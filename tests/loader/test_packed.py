@@ -1,5 +1,6 @@
 """`PackedLoader` on shards."""
 
+import hashlib
 import json
 import pickle
 import shutil
@@ -11,7 +12,7 @@ import torch
 from gputok import CorpusDataset, GputokError, PackedLoader, Tokenizer
 from gputok.loader import mixture
 from tests import trained
-from tests.loader.helpers import corpus_of, listed, spans
+from tests.loader.helpers import corpus_of, listed, logits_apart, spans, tiny_model
 from tests.test_promises import FIXTURES
 
 
@@ -47,7 +48,7 @@ def test_shards_give_the_batches_of_their_texts(more_tokens, dtype, small_window
     found, expected = map(list, loaders)
     assert len(found) > 50
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
-    assert [tensor.dtype for tensor in found[0].values()] == [dtype, torch.int64, dtype]
+    assert [tensor.dtype for tensor in islice(found[0].values(), 3)] == [dtype, torch.int64, dtype]
 
 
 def test_a_steps_rows_depend_only_on_their_number(make):
@@ -116,9 +117,38 @@ def test_nothing_is_dropped_on_request(tok, corpus):
     assert found == torch.cat(list(corpus)).tolist()
 
 
-def test_an_empty_corpus_has_no_batches(tok, tmp_path):
-    loader = PackedLoader(corpus_of([], tok, tmp_path), tok, 2, 8, seed=0, packing="whole", drop_last=False)
-    assert (len(loader), list(loader)) == (0, [])
+def test_an_epoch_with_no_batch_says_why(tok, texts, chats, tmp_path):
+    empty = PackedLoader(corpus_of([], tok, tmp_path), tok, 2, 8, seed=0, packing="whole", drop_last=False)
+    used_up = PackedLoader(iter(texts), tok, 2, 64)
+    assert (len(empty), len(list(used_up)) > 0) == (0, True)
+    for loader, message in [
+        (empty, "no documents"),
+        (PackedLoader(chats, tok, 64, 2048), "131,072 tokens of one step.*drop_last=False"),
+        (used_up, "used up"),
+    ]:
+        with pytest.raises(GputokError, match=f"Epoch 0 has no batch.*{message}"):
+            list(loader)
+
+
+def test_too_many_cells_are_refused_at_once(tok, corpus):
+    for packing in ("split", "whole"):
+        with pytest.raises(GputokError, match="2,147,483,648 cells"):
+            PackedLoader(corpus, tok, 1 << 16, 1 << 16, packing=packing)
+
+
+def test_folders_are_opened_and_not_tokenized(tok, corpus, chats):
+    expected = listed(PackedLoader([corpus, chats], tok, 4, 64))
+    assert listed(PackedLoader([str(corpus._folder), str(chats._folder)], tok, 4, 64)) == expected
+    assert listed(PackedLoader((corpus._folder, chats), tok, 4, 64)) == expected
+    assert listed(PackedLoader(str(corpus._folder), tok, 4, 64)) == listed(PackedLoader(corpus, tok, 4, 64))
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2"])
+@pytest.mark.parametrize("packing", ["split", "whole"])
+def test_a_plain_call_of_the_model_keeps_documents_apart(kind, packing, tok, corpus):
+    model, batch = tiny_model(tok, kind), next(iter(PackedLoader(corpus, tok, 2, 128, packing=packing)))
+    assert batch.position_ids.eq(0).sum() > 3
+    torch.testing.assert_close(model(**batch.to("cpu")).logits, logits_apart(model, batch), atol=1e-4, rtol=0)
 
 
 def test_a_loader_pickles_and_its_folder_may_move(tok, corpus, tmp_path):
@@ -143,7 +173,7 @@ def test_the_state_of_another_run_is_refused(tok, texts, corpus, chats):
     ]:
         with pytest.raises(GputokError, match=f"another {name}"):
             PackedLoader(**settings | change).load_state_dict(state)
-    for message, change in [("newer", {"version": 3}), ("window must be", {"window": -1})]:
+    for message, change in [("newer", {"version": 4}), ("window must be", {"window": -1})]:
         with pytest.raises(GputokError, match=message):
             PackedLoader(**settings).load_state_dict(state | change)
 
@@ -154,9 +184,12 @@ def test_arguments_that_cannot_apply_are_refused(tok, texts, corpus):
         ("tokenized already", corpus, {"max_length": 8}),
         ("'split' or 'whole'", corpus, {"packing": "best"}),
         ("each must be a CorpusDataset", [corpus, texts], {}),
+        ("names of files or folders", [__file__, FIXTURES.as_posix()], {}),
+        ("names of files or folders", iter([str(corpus._folder)]), {}),
+        ("no such file", [str(corpus._folder), "misspelt"], {}),
     ]:
         with pytest.raises(GputokError, match=message):
-            PackedLoader(source, tok, 2, 8, **options)
+            list(PackedLoader(source, tok, 2, 8, **options))
     with pytest.raises(GputokError, match="another tokenizer"):
         PackedLoader(corpus, trained.load("spm bpe"), 2, 8)
 
@@ -170,3 +203,28 @@ def test_format_2_opens():
     loader = PackedLoader([texts, chats], tok, 2, 48, seed=7, weights=[1, 3], packing="whole")
     loader.load_state_dict(json.loads((FIXTURES / "v2/loader.json").read_bytes()))
     assert listed(islice(loader, 1)) == [expected["next batch"]]
+
+
+def test_the_size_of_a_window_is_part_of_the_format(tmp_path):
+    """A state is a window's key and a count of tokens, so with other windows it would resume elsewhere.
+
+    The values are those of format 2. Each case is decided by another of the limits on a window.
+    """
+    tok = Tokenizer.from_pretrained(FIXTURES / "v1/sentencepiece", "cpu")
+    short = [f"the word {k} " + "of " * (k % 7) for k in range(40_000)]
+    long = [f"{k} " + "of the people " * 90 for k in range(2000)]
+    shards = corpus_of(short, tok, tmp_path, shard_bytes=1 << 28)
+    for source, seq_len, keys, digest in [
+        (shards, 64, [0, 1, 2, 3, 4], "ae04e9f3ddb4"),
+        (shards, 512, [0, 1, 2], "8c56a4457e9b"),
+        (short, 64, [0, 16384, 32768], "61ab3847daf0"),
+        (short, 1024, [0, 32768], "267d9e12b440"),
+        (long, 64, [0, 830, 1660], "4b732d012b95"),
+        (long, 1536, [0, 1245], "3b2d4aced02f"),
+    ]:
+        loader = PackedLoader(source, tok, 16, seq_len, seed=0 if source is shards else None, packing="whole")
+        seen, ids = set(), hashlib.sha256()
+        for batch in loader:
+            seen.add(loader.state_dict()["window" if source is shards else "documents"])
+            ids.update(batch.input_ids.numpy())
+        assert (sorted(seen), ids.hexdigest()[:12]) == (keys, digest)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gputok import CorpusDataset, GputokError, PackedLoader
-from gputok.loader.shuffle import shuffle_documents
+from gputok.corpus.permutation import shuffle_documents
 from tests.loader.helpers import corpus_of, split_at_eos
 
 

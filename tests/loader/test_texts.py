@@ -158,3 +158,33 @@ def test_a_source_is_told_the_epoch(tok):
     start = listed(islice(first, 5))
     second.load_state_dict(first.state_dict())
     assert start + listed(second) == listed(PackedLoader(TEXTS[3:] + TEXTS[:3], tok, 2, 16))
+
+
+def test_special_tokens_in_documents_are_text_unless_matching_is_asked_for(tok):
+    def ends(texts, **options):
+        return sum(int(b.input_ids.eq(2).sum()) for b in PackedLoader(texts, tok, 1, 1, **options))
+
+    few, most = ["a", "b</s>c", "d"], ["a</s>", "b</s>c", "d"]
+    assert (ends(few), ends(few, split_special_tokens=False)) == (3, 4)
+    with pytest.raises(
+        GputokError, match=r"2 of the first 3 documents .* such as </s>.*split_special_tokens"
+    ):
+        ends(most)
+    assert (ends(most, split_special_tokens=True), ends(most, split_special_tokens=False)) == (3, 5)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_resumed_stream_keeps_its_setting_for_special_tokens(version, tok):
+    texts = [f"<s>{text}" for text in TEXTS[:40]]
+    first, second = (
+        PackedLoader(texts, tok, 2, 16, split_special_tokens=False),
+        PackedLoader(texts, tok, 2, 16),
+    )
+    next(batches := iter(first))
+    state = first.state_dict() | {"version": version}
+    if version == 2:  # Matching was the default, and was not stored.
+        del state["split_special_tokens"]
+    second.load_state_dict(state)
+    assert listed(second) == listed(batches)
+    with pytest.raises(GputokError, match="another split_special_tokens"):
+        PackedLoader(texts, tok, 2, 16, split_special_tokens=True).load_state_dict(state)
