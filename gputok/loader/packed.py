@@ -3,11 +3,12 @@
 import contextlib
 import copy
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Unpack
 
 import torch
 
 from gputok.batch import Batch
+from gputok.collate.options import EncodingOptions
 from gputok.corpus.special_tokens import splits_by_default
 from gputok.errors import (
     InvalidTypeError,
@@ -57,7 +58,7 @@ class PackedLoader:
         weights: Weights | None = None,
         packing: Packing = "split",
         drop_last: bool = True,
-        **options: Any,
+        **options: Unpack[EncodingOptions],
     ) -> None:
         if not isinstance(tok, Tokenizer):
             raise InvalidTypeError(f"tok must be a gputok.Tokenizer, not {type(tok).__name__}.")
@@ -209,7 +210,7 @@ def _source(
     tok: Tokenizer,
     seed: int | None,
     weights: Weights | None,
-    options: dict[str, Any],
+    options: EncodingOptions,
     least_tokens: int,
 ) -> Source:
     if not (corpora := as_corpora(texts)):

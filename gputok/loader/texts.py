@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from gputok.collate.options import EncodingOptions
 from gputok.corpus.special_tokens import check_few_spell_special_tokens
-from gputok.errors import GputokError, InvalidTypeError, InvalidValueError
+from gputok.errors import InvalidTypeError, InvalidValueError, renumbering
+from gputok.inputs.batching import batched
 from gputok.loader.window import COLUMNS, IDS, LENGTH, State, Window
 from gputok.tokenizer import Tokenizer
 
@@ -28,7 +30,7 @@ class _Key(NamedTuple):
 class TextStream:
     """`least_tokens` is about how many a window should have, at the least."""
 
-    def __init__(self, texts: Any, tok: Tokenizer, options: dict[str, Any], least_tokens: int) -> None:
+    def __init__(self, texts: Any, tok: Tokenizer, options: EncodingOptions, least_tokens: int) -> None:
         is_table = isinstance(texts, Mapping) or getattr(texts, "ndim", 1) != 1  # It would give column names.
         is_iterable = isinstance(texts, Iterable) or hasattr(texts, "__getitem__")
         if isinstance(texts, str | bytes) or is_table or not is_iterable:
@@ -36,11 +38,11 @@ class TextStream:
                 f"texts must be an iterable of strings, or a CorpusDataset, not {type(texts).__name__}."
             )
         self._texts, self._tok = texts, tok
-        options = dict(options)
+        options = options.copy()
         self._chosen_split = options.pop("split_special_tokens", None)
         self._splits = self._chosen_split is None or bool(self._chosen_split)
         self._is_split_settled = self._chosen_split is not None
-        self._options = {"dropout": 0.0, **options, "add_eos": True, "dtype": torch.int32}
+        self._options: EncodingOptions = {"dropout": 0.0, **options, "add_eos": True, "dtype": torch.int32}
         if self._options["dropout"] or self._options.get("alpha") is not None:
             raise InvalidValueError("With dropout or alpha, ranks would disagree and a run could not resume.")
         self._most_chars = max(_WINDOW_CHARS, least_tokens * _CHARS_PER_TOKEN)
@@ -66,12 +68,9 @@ class TextStream:
                 _check_are_not_paths(texts)
                 if not self._is_split_settled:
                     check_few_spell_special_tokens(self._tok, texts)
-            try:
-                rows = self._tok.encode_batch(texts, split_special_tokens=self._splits, **self._options).to(
-                    "cpu"
-                )
-            except GputokError as error:
-                raise type(error)(f"Counting rows from document {start.documents}: {error}") from None
+            with renumbering(start.documents):
+                rows = self._tok.encode_batch(texts, split_special_tokens=self._splits, **self._options)
+            rows = rows.to("cpu")
             ids, offsets = rows.ids.contiguous(), rows.offsets.numpy().astype(np.int64)
             spans = np.zeros((len(texts), COLUMNS), np.int64)
             spans[:, IDS], spans[:, LENGTH] = ids.data_ptr() + ids.itemsize * offsets[:-1], np.diff(offsets)
@@ -92,23 +91,18 @@ class TextStream:
             texts = chain(drawn, texts)
         elif restores and start.first is not None:
             texts = chain([start.first], texts)
-        while group := self._draw(texts, key.documents):
+        # `batched` counts one more for each text, which the format's limit does not.
+        strings = _checked_strings(texts, key.documents)
+        for group in batched(strings, self._most_chars, lambda text: len(text) - 1, self._most_texts):
             yield key, group
             key = _Key(key.documents + len(group), copy.deepcopy(source.state_dict()) if has_state else None)
 
-    def _draw(self, texts: Iterator[str], documents_before: int) -> list[str]:
-        group: list[str] = []
-        size = 0
-        for text in islice(texts, self._most_texts):
-            if not isinstance(text, str):
-                raise InvalidTypeError(
-                    f"Document {documents_before + len(group)} is {type(text).__name__}, not str."
-                )
-            group.append(text)
-            size += len(text)
-            if size >= self._most_chars:
-                break
-        return group
+
+def _checked_strings(texts: Iterator[object], first: int) -> Iterator[str]:
+    for row, text in enumerate(texts, first):
+        if not isinstance(text, str):
+            raise InvalidTypeError(f"Document {{row}} is {type(text).__name__}, not str.", row=row)
+        yield text
 
 
 def _check_are_not_paths(texts: list[str]) -> None:

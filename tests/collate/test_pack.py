@@ -34,3 +34,12 @@ def test_packed_rows_give_the_logits_of_documents_apart(tok):
     model = tiny_model(tok)
     apart = torch.cat([model(**tok(text)).logits for text in TEXTS[:4]], dim=1)
     torch.testing.assert_close(model(**tok.pack(TEXTS[:4])).logits, apart, atol=1e-4, rtol=0)
+
+
+def test_columns_are_kept(tok):
+    rows = tok.encode_batch(["", *TEXTS], return_offsets_mapping=True, return_word_ids=True)
+    rows.labels = rows.ids.masked_fill(rows.word_ids == 1, -100)
+    packed = tok.pack(rows)
+    assert packed.offset_mapping.equal(rows.offset_mapping[None])
+    assert packed["word_ids"].equal(rows.word_ids[None])
+    assert packed.labels.equal(rows.labels.masked_fill(packed.position_ids == 0, -100))
