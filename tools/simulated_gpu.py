@@ -44,78 +44,120 @@ def module_of(ptx):
     return ptxsim.Module(ptx)
 
 
+def succeeds(method):
+    """The bindings return a status, and then any result."""
+
+    @functools.wraps(method)
+    def call(*arguments):
+        return 0, method(*arguments)
+
+    return call
+
+
 class SimulatedDriver:
-    """Stands in for libcuda. A handle is an index into `_objects`."""
+    """Stands in for `cuda.bindings.driver`. A handle is an index into `_objects`."""
 
     def __init__(self, gpu):
         self._gpu, self._objects, self._thread = gpu, [None], threading.local()
 
-    def _new(self, handle, value):
+    def _new(self, value):
         with self._gpu.lock:
             self._objects.append(value)
-            handle._obj.value = len(self._objects) - 1
+            return len(self._objects) - 1
 
-    def _call(self, function, shape, pointers):
+    def _call(self, function, grid, block, address):
         """Copies a kernel's arguments, as the driver does."""
         assert self._thread.depth > 0, "There is no current context."
-        ptx, name = self._objects[function]
+        ptx, name = self._objects[int(function)]
         count = len(re.findall(rb"\.param \.[ub]64", ptx[: ptx.index(b"{")]))
         words = [
-            ctypes.c_int64.from_address(at).value for at in (ctypes.c_void_p * count).from_address(pointers)
+            ctypes.c_int64.from_address(at).value for at in (ctypes.c_void_p * count).from_address(address)
         ]
         return functools.partial(
-            self._gpu.run, ptx, name, shape[:3], shape[3:], words, self._gpu.launches[pointers]
+            self._gpu.execute, ptx, name, grid, block, words, self._gpu.launches[address]
         )
 
-    def _node(self, parameters):
-        node = parameters._obj
-        return self._call(node.function, (*node.grid, *node.block), node.arguments)
+    def _node(self, node):
+        grid = node.gridDimX, node.gridDimY, node.gridDimZ
+        block = node.blockDimX, node.blockDimY, node.blockDimZ
+        return self._call(node.func, grid, block, node.kernelParams)
 
+    @property
+    def capture_mode(self):
+        """This thread's."""
+        return getattr(self._thread, "capture_mode", 0)
+
+    @succeeds
     def cuInit(self, flags): ...
 
-    def cuDeviceGet(self, device, index): ...
+    @succeeds
+    def cuDeviceGet(self, index): ...
 
-    def cuDevicePrimaryCtxRetain(self, context, device): ...
+    @succeeds
+    def cuDevicePrimaryCtxRetain(self, device): ...
 
-    def cuCtxPushCurrent_v2(self, context):
+    @succeeds
+    def cuGetErrorString(self, status):
+        return b"a simulated fault"
+
+    @succeeds
+    def cuCtxPushCurrent(self, context):
         self._thread.depth = getattr(self._thread, "depth", 0) + 1
 
-    def cuCtxPopCurrent_v2(self, context):
+    @succeeds
+    def cuCtxPopCurrent(self):
         self._thread.depth -= 1
 
-    def cuModuleLoadData(self, module, ptx):
-        self._new(module, ptx.value)
+    @succeeds
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        before, self._thread.capture_mode = self.capture_mode, mode
+        return before
 
-    def cuModuleGetFunction(self, function, module, name):
-        self._new(function, (self._objects[module.value], name.decode()))
+    @succeeds
+    def cuModuleLoadData(self, ptx):
+        return self._new(ptx)
 
+    @succeeds
+    def cuModuleGetFunction(self, module, name):
+        return self._new((self._objects[module], name.decode()))
+
+    @succeeds
     def cuLaunchKernel(self, function, *rest):
-        self._call(function.value, rest[:6], ctypes.addressof(rest[8]))()
+        self._call(function, rest[:3], rest[3:6], rest[8])()
 
-    def cuGraphCreate(self, graph, flags):
-        self._new(graph, {})
+    @succeeds
+    def cuGraphCreate(self, flags):
+        return self._new({})
 
-    def cuGraphAddKernelNode(self, node, graph, before, count, parameters):
-        nodes = self._objects[graph.value]
-        assert [before._obj.value] == list(nodes)[-1:] if count.value else not nodes, "It is not a chain."
-        self._new(node, None)
-        nodes[node._obj.value] = self._node(parameters)
+    @succeeds
+    def cuGraphAddKernelNode(self, graph, after, count, parameters):
+        nodes, node = self._objects[graph], self._new(None)
+        assert after[:count] == list(nodes)[-1:], "It is not a chain."
+        nodes[node] = self._node(parameters)
+        return node
 
-    def cuGraphInstantiateWithFlags(self, executable, graph, flags):
-        self._new(executable, dict(self._objects[graph.value]))
+    @succeeds
+    def cuGraphInstantiate(self, graph, flags):
+        return self._new(dict(self._objects[graph]))
 
+    @succeeds
     def cuGraphExecKernelNodeSetParams(self, executable, node, parameters):
-        self._objects[executable.value][node.value] = self._node(parameters)
+        self._objects[executable][node] = self._node(parameters)
 
+    @succeeds
     def cuGraphLaunch(self, executable, stream):
         self._gpu.events.append(Event("graph"))
-        for call in self._objects[executable.value].values():
+        for call in self._objects[executable].values():
             call()
 
+    @succeeds
     def cuGraphExecDestroy(self, executable):
-        self._objects[executable.value] = None
+        self._gpu.events.append(Event("graph destroyed"))
+        self._objects[executable] = None
 
-    cuGraphDestroy = cuGraphExecDestroy
+    @succeeds
+    def cuGraphDestroy(self, graph):
+        self._objects[graph] = None
 
 
 class SimulatedGpu(Gpu):
@@ -154,9 +196,17 @@ class SimulatedGpu(Gpu):
 
     def prepare(self, launch):
         call = super().prepare(launch)
-        self.launches[call.node.arguments] = launch
-        weakref.finalize(call, self.launches.pop, call.node.arguments, None)
+        self.launches[call.address] = [launch]
+        weakref.finalize(call, self.launches.pop, call.address, None)
         return call
+
+    def rebind(self, calls, *arguments):
+        super().rebind(calls, *arguments)
+        for held in (self.launches[call.address] for call in calls):
+            held[0] = held[0]._replace(arguments=(*arguments, *held[0].arguments[len(arguments) :]))
+
+    def synchronize(self):
+        self.events.append(Event("read back"))
 
     def read(self, values):
         self.events.append(Event("read back"))
@@ -166,11 +216,12 @@ class SimulatedGpu(Gpu):
         self.events.append(Event("upload"))
         return lambda: list(tensors)
 
-    def run(self, ptx, name, grid, block, words, launch):
+    def execute(self, ptx, name, grid, block, words, held):
+        launch = held[0]
         tensors = [tensor for tensor in tensors_in(launch.arguments) if tensor.numel()]
         tables = [tensor for tensor in tensors if tensor.data_ptr() in self._tables]
         if name == "start_run":  # What the last run left behind must not matter.
-            poison(*(tensor for tensor in tensors_in(launch.arguments[2]) if tensor.numel()))
+            poison(*(tensor for tensor in tensors_in(launch.arguments[1]) if tensor.numel()))
         result = module_of(ptx).launch(
             name, grid, block, words, tensors, read_only=tables, seed=next(self._seeds), **self._options
         )
@@ -185,7 +236,7 @@ def _kinds(arguments):
 def simulated(tok, **options):
     """A twin of a tokenizer whose every call, however small, runs on the CUDA back end's PTX."""
     twin = tok.to("cpu")
-    backend = CudaBackend(SimulatedGpu(**options), twin._encoder.backend)
+    backend = CudaBackend(SimulatedGpu(**options), twin._encoder.backend, is_checked=False)
     backend.host_weight = 0
     twin._encoder = Encoder(backend, CPU)
     return twin

@@ -1,31 +1,28 @@
 """Chooses where kernels run, and checks a GPU against the CPU before trusting it."""
 
-import os
-import warnings
-from collections.abc import Iterator
-from typing import Any
+import contextlib
+import functools
 
 import torch
 
-from gputok.backends import batches
 from gputok.backends.cpu.backend import CpuBackend
 from gputok.backends.cpu.collate import CpuCollator
 from gputok.backends.cpu.program import Launcher
+from gputok.backends.cuda import checks
 from gputok.backends.cuda.absent import AbsentGpu
 from gputok.backends.cuda.backend import CudaBackend
 from gputok.backends.cuda.collate import CudaCollator
-from gputok.backends.cuda.gpu import gpu_at
+from gputok.backends.cuda.gpu import Gpu, gpu_at
 from gputok.backends.interface import Backend, Collator
-from gputok.backends.request import Frame, Padding, Request
+from gputok.backends.request import Request
 from gputok.compile.compiled import Compiled
 from gputok.errors import DeviceError, InvalidValueError
 from gputok.structures.tensors import CPU
 
-_SAMPLE = ["Hello, wörld!  It's 12345 o'clock.\n\n", "", "你好，世界 🙂 e\u0301" * 40, "ab" * 3000]
-_SAMPLE_WIDTH = 64
+passes_check = checks.passes
 
 
-def resolve_device(device: Any) -> torch.device:
+def resolve_device(device: torch.device | str | int | None) -> torch.device:
     """CUDA when torch has it, for None; and a CUDA device always has its index."""
     try:
         chosen = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
@@ -45,48 +42,58 @@ def _runs_ptx(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip
 
 
+@functools.cache
+def _checked_gpu(device: torch.device) -> Gpu | None:
+    try:
+        gpu = gpu_at(device)
+    except DeviceError as error:
+        checks.report_failure(device, str(error))
+        return None
+    found = functools.partial(checks.layouts, CudaCollator(gpu))
+    expected = functools.partial(checks.layouts, CpuCollator(Launcher()))
+    return gpu if checks.passes(gpu, found, expected) else None
+
+
+def gpu_for(device: torch.device) -> Gpu | None:
+    """None unless the device is a GPU on which the kernels that need no tokenizer have passed their check."""
+    gpu = _checked_gpu(device) if _runs_ptx(device) else None
+    return None if gpu is None or gpu.is_lost else gpu
+
+
 def collator_for(device: torch.device) -> Collator:
-    return CudaCollator(gpu_at(device)) if _runs_ptx(device) else CpuCollator(Launcher())
+    gpu = gpu_for(device)
+    return CudaCollator(gpu) if gpu else CpuCollator(Launcher())
 
 
 def backend_for(compiled: Compiled, device: torch.device) -> Backend:
     """If the GPU fails its check, warns and uses the CPU; unless GPUTOK_REQUIRE_CUDA is set."""
     host = CpuBackend(compiled)
-    if not _runs_ptx(device):
-        return host
-    try:
-        backend, expected = CudaBackend(gpu_at(device), host), list(_sample_ids(host))
-        runs = (_sample_ids(backend) for _ in range(2))  # The second replays a graph.
-        if all(found == wanted for run in runs for found, wanted in zip(run, expected)):
-            return backend
-        problem = "they gave other ids than the CPU's"
-    except DeviceError as error:
-        problem = str(error)
-    if os.environ.get("GPUTOK_REQUIRE_CUDA"):
-        raise DeviceError(f"gputok's kernels failed on {device}: {problem}")
-    warnings.warn(
-        f"gputok's kernels failed on {device}, so they will run on the CPU: {problem}",
-        RuntimeWarning,
-        stacklevel=2,
-    )
+    if (gpu := gpu_for(device)) and (backend := CudaBackend(gpu, host)).passes_check(Request()):
+        return backend
     return host
+
+
+def usable(device: torch.device) -> torch.device:
+    """The device; or the CPU, if a fault in one of gputok's checks has left the device unable to work."""
+    with contextlib.suppress(DeviceError):
+        if _runs_ptx(device) and gpu_at(device).is_lost:
+            return CPU
+    return device
+
+
+def background_work(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """For a thread that prepares data beside a training loop, which may be capturing a CUDA graph.
+
+    On a GPU, the thread gets a stream of its own, and may allocate and wait during that capture.
+    """
+    with contextlib.suppress(DeviceError):
+        if _runs_ptx(device):
+            return gpu_at(device).in_background()
+    return torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def absent_gpu_backend(host: Backend) -> Backend:
     """A CUDA back end with no GPU behind it, whose every call, however small, just compiles its PTX."""
-    backend = CudaBackend(AbsentGpu(), host)
+    backend = CudaBackend(AbsentGpu(), host, is_checked=False)
     backend.host_weight = 0
     return backend
-
-
-def _sample_ids(backend: Backend) -> Iterator[Any]:
-    """End to end, and then padded. They come one at a time, so that wrong rows are never padded."""
-    try:
-        with batches.encode(backend, _SAMPLE, Request()) as tokens:
-            joined = backend.collator.join(tokens, Frame(), torch.int32)
-            yield joined.ids.tolist(), joined.offsets.tolist()
-            padding = Padding(_SAMPLE_WIDTH, 0, False, False, torch.int64)
-            padded = backend.collator.pad(tokens, Frame(limit=_SAMPLE_WIDTH), padding)
-            yield padded.ids.tolist(), padded.mask.tolist()
-    except InvalidValueError as error:  # The model has no token for some of it.
-        yield str(error)

@@ -74,9 +74,14 @@ def warp_prefix(value: int, lane: int) -> int:
 
 
 @device
+def wide_shuffle(value: int, lane: int) -> int:
+    """`shuffle` for a value of any size."""
+    return (shuffle(value >> 32, lane) << 32) | (shuffle(value, lane) & 0xFFFFFFFF)
+
+
+@device
 def warp_sum(value: int, lane: int) -> int:
     """The sum over all lanes of values of any size."""
     for step in range(5):
-        other = lane ^ 1 << step
-        value += shuffle(value >> 32, other) << 32 | shuffle(value, other) & 0xFFFFFFFF
+        value += wide_shuffle(value, lane ^ (1 << step))
     return value

@@ -13,8 +13,8 @@ from gputok.structures.tensors import CPU
 class _IdleDriver:
     """Each of its functions succeeds, and does nothing."""
 
-    def __getattr__(self, name: str) -> Callable[..., int]:
-        return lambda *arguments: 0
+    def __getattr__(self, name: str) -> Callable[..., tuple[int, int]]:
+        return lambda *arguments: (0, 0)
 
 
 class AbsentGpu(Gpu):

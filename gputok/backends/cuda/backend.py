@@ -1,46 +1,75 @@
 """The CUDA back end: cuts a batch into slices, and keeps the device busy with them."""
 
+import copy
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
 
-import numpy as np
 import torch
 
 from gputok.backends.chunks import Chunk, divide, whole
+from gputok.backends.cuda import checks
 from gputok.backends.cuda.collate import CudaCollator
 from gputok.backends.cuda.gpu import Gpu
+from gputok.backends.cuda.load import find_slices
+from gputok.backends.cuda.program import build_program
 from gputok.backends.cuda.runner import Runner, Slice
 from gputok.backends.interface import Backend, Source
 from gputok.backends.layout import Matrix
 from gputok.backends.request import BadText, Frame, Joined, Padding, Request, Tokens
-from gputok.errors import DeviceError
+from gputok.errors import DeviceError, InvalidValueError
 from gputok.inputs import containers
+from gputok.inputs.packing import pack_rows
 from gputok.inputs.rows import HostRows
 from gputok.inputs.text import Text, TrustedText
-from gputok.inputs.transcode import pack_rows
 
-# These sizes come from the cost model and from the CPU's speed, and have not been tuned on a GPU.
+# These sizes come from the GPU model, and have not been tuned on a GPU.
 SLICE_WEIGHT = 1 << 25  # Bytes of a text on the device that one run takes.
-_CHUNKS_PER_SLICE = 8  # Strings go in smaller parts, so that the device starts sooner; aligned runs too.
-HOST_WEIGHT = 1 << 14  # Up to so many characters, the CPU is done before the launches would be.
+CHUNK_WEIGHT = 1 << 24  # Characters of strings, each of which may be several bytes.
+# A call to the GPU takes about 0.25 ms of the host's time and 0.15 ms of waiting. One thread of the
+# CPU's kernels encodes 50,000 characters meanwhile, and two threads twice that.
+HOST_WEIGHT = 1 << 16
 _UNSYNCED_WEIGHT = 1 << 22
 
 
 class CudaBackend(Backend):
-    def __init__(self, gpu: Gpu, host: Backend) -> None:
-        """`host` has the same tables, and takes small batches of strings."""
+    collator: CudaCollator
+
+    def __init__(self, gpu: Gpu, host: Backend, is_checked: bool = True) -> None:
+        """`host` has the same tables. It takes small batches of strings, and all if a check fails."""
         self.gpu, self.device, self._host, self.compiled = gpu, gpu.device, host, host.compiled
-        self.collator, self.plain = CudaCollator(gpu), Runner(gpu, host.compiled.plain)
+        self.slice_weight, self.chunk_weight, self.host_weight = SLICE_WEIGHT, CHUNK_WEIGHT, HOST_WEIGHT
+        self.collator, self.process = CudaCollator(gpu), os.getpid()
+        self._programs = functools.cache(
+            lambda aligned: build_program(gpu, host.compiled.aligned if aligned else host.compiled.plain)
+        )
+        self._runners: dict[bool, Runner] = {}
+        self._passed: set[checks.Case] | None = set() if is_checked else None
+        self._has_failed = False
         self.pipeline = self.plain.pipeline
-        self.slice_weight, self.chunk_weight = SLICE_WEIGHT, SLICE_WEIGHT // _CHUNKS_PER_SLICE
-        self.host_weight, self.process = HOST_WEIGHT, os.getpid()
 
     @functools.cached_property
-    def _aligned(self) -> Runner:
-        return Runner(self.gpu, self.compiled.aligned, self.compiled.blanks)
+    def plain(self) -> Runner:
+        return self._runner(Request())
+
+    def passes_check(self, request: Request, long_runs: bool = False) -> bool:
+        """Whether the kernels for such a request can be used. The first time, it runs them on a sample."""
+        if self._passed is not None and not self._has_failed:
+            case = checks.case_of(request, long_runs)
+            if case not in self._passed:
+                found = functools.partial(checks.encodings, self._unchecked(), case)
+                expected = functools.partial(checks.encodings, self._host, case)
+                self._has_failed |= not checks.passes(self.gpu, found, expected)
+                self._passed.add(case)
+        return not self._has_failed
+
+    def _unchecked(self) -> "CudaBackend":
+        """One with the same tables, but with its own workspaces and its own idea of how text grows."""
+        other = copy.copy(self)
+        other._passed, other._runners, other.slice_weight = None, {}, checks.SLICE_WEIGHT
+        other.plain = other._runner(Request())
+        return other
 
     def check_process(self) -> None:
         if self.process != os.getpid():
@@ -50,18 +79,27 @@ class CudaBackend(Backend):
                 'in the main process, or start them with multiprocessing_context="spawn".'
             )
 
-    def runner_for(self, *batches: Any) -> Backend:
+    def runner_for(self, *batches: object, request: Request = Request()) -> Backend:  # noqa: B008
         self.check_process()
-        weight = 0
+        return self._host if self._are_small(batches) or not self.passes_check(request) else self
+
+    def _are_small(self, batches: Sequence[object]) -> bool:
+        """Whether they are strings with fewer characters than `host_weight`. It stops counting there."""
+        left = self.host_weight
         for texts in batches:
             texts = (texts,) if isinstance(texts, str) else texts
-            if not isinstance(texts, list | tuple) or len(texts) > self.host_weight:
-                return self
-            weight += sum(len(text) + 1 if isinstance(text, str) else self.host_weight + 1 for text in texts)
-        return self._host if weight < self.host_weight else self
+            if not isinstance(texts, list | tuple) or len(texts) >= left:
+                return False
+            left -= len(texts)
+            for text in texts:
+                if not isinstance(text, str) or (left := left - len(text)) <= 0:
+                    return False
+        return True
 
     def receive(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """They share one pinned buffer and one copy, but come out as tensors of their own."""
+        if self.gpu.is_lost:
+            return list(tensors)
         bounds = [0, *accumulate(-(-tensor.nbytes // 256) * 256 for tensor in tensors)]
 
         def parts(memory: torch.Tensor) -> list[torch.Tensor]:
@@ -82,43 +120,53 @@ class CudaBackend(Backend):
 
     def fits_one_run(self, source: Source, request: Request) -> bool:
         if isinstance(source, HostRows):
-            return source.weight <= self.chunk_weight
-        return source.data.numel() + len(source) <= self._slice_weight(request)
+            return source.weight <= self._limit(self.chunk_weight, request)
+        return source.data.numel() + len(source) <= self._limit(self.slice_weight, request)
 
     def prefers_no_sync(self, text: Text) -> bool:
-        return len(text.data) + len(text) <= _UNSYNCED_WEIGHT or self.gpu.is_capturing()
+        is_small = text.data.numel() + len(text) <= _UNSYNCED_WEIGHT
+        return not self._has_failed and (is_small or self.gpu.is_capturing())
 
     def encode(self, source: Source, request: Request) -> Tokens:
         text = (
             self._start_upload(whole(source))() if isinstance(source, HostRows) else self._whole_slice(source)
         )
-        return self._runner(request).run(text, request)
+        return self._run(text, request)
 
     def encode_padded(
-        self, text: Text, specials: int, frame: Frame, padding: Padding
+        self, text: Text, specials: int, frame: Frame, padding: Padding, asserts: bool = False
     ) -> tuple[Matrix, torch.Tensor]:
-        return self.plain.run_padded(self._whole_slice(text), specials, frame, padding)
+        """If it `asserts`, bad input fails an assertion on the device, and the status means nothing."""
+        whole_text = Slice(text.data, text.offsets, text.data.numel())
+        return self.plain.run_padded(whole_text, specials, frame, padding, asserts)
 
     def encode_in_parts(self, source: Source, request: Request, frame: Frame, dtype: torch.dtype) -> Joined:
-        encode = self._encode_chunks if isinstance(source, HostRows) else self._encode_slices
-        parts, starts, size = [], [], 0
-        for tokens, own_frame, opens in encode(source, request, frame):  # type: ignore[arg-type]
+        if isinstance(source, HostRows):
+            rows, runs = source.size, self._encode_chunks(source, request, frame)
+        else:
+            rows, runs = len(source), self._encode_slices(source, request, frame)
+        offsets, ids, locations, row, size = self.gpu.empty(rows + 1, torch.int64), [], [], 0, 0
+        for tokens, own_frame, opens in runs:
+            row -= not opens
             with tokens:
-                parts.append(self.collator.join(tokens, own_frame, dtype))
-            if opens:
-                starts.append(parts[-1].offsets[:-1] + size)
-            size += len(parts[-1].ids)
-        offsets = torch.cat([*starts, torch.full((1,), size, dtype=torch.int64, device=self.device)])
-        locations = [part.locations for part in parts if part.locations is not None]
-        return Joined(
-            torch.cat([part.ids for part in parts]), offsets, torch.cat(locations) if locations else None
-        )
+                ids.append(self.collator.join_part(tokens, own_frame, dtype, offsets[row:], size))
+            locations += [] if tokens.locations is None else [tokens.locations]
+            row, size = row + tokens.rows, size + len(ids[-1])
+        return Joined(_joined(ids), offsets, _joined(locations) if locations else None)
 
     def _runner(self, request: Request) -> Runner:
-        return self._aligned if request.is_aligned else self.plain
+        aligned = request.is_aligned
+        if aligned not in self._runners:
+            blanks = self.compiled.blanks if aligned else None
+            self._runners[aligned] = Runner(self.gpu, self._programs(aligned), blanks)
+        return self._runners[aligned]
 
-    def _slice_weight(self, request: Request) -> int:
-        return self.chunk_weight if request.is_aligned else self.slice_weight
+    def _run(self, text: Slice, request: Request, meanwhile: Callable[[], None] | None = None) -> Tokens:
+        can_share = functools.partial(self.passes_check, request, long_runs=True)
+        return self._runner(request).run(text, request, can_share, meanwhile)
+
+    def _limit(self, weight: int, request: Request) -> int:
+        return max(weight // 8, 1) if request.is_aligned else weight
 
     def _whole_slice(self, text: Text) -> Slice:
         trusted = text.trusted.to(self.device) if isinstance(text, TrustedText) else None
@@ -128,27 +176,34 @@ class CudaBackend(Backend):
         self, text: Text, request: Request, frame: Frame
     ) -> Iterator[tuple[Tokens, Frame, bool]]:
         """Slices are whole rows, and all about one size, so that they share a workspace."""
-        everything, ends = self._whole_slice(text), containers.checked_offsets(text.data, text.offsets)
-        places = ends - ends[0] + np.arange(len(ends))
-        count = max(-(-places[-1] // self._slice_weight(request)), 1)
-        even = np.searchsorted(places, np.arange(count) * places[-1] // count)
-        for first, stop in pairwise(np.unique([*even, len(text)]).tolist() if len(text) else (0, 0)):
-            offsets, size = everything.offsets[first : stop + 1], int(ends[stop] - ends[first])
-            part = everything._replace(offsets=offsets, size=size, position=int(places[first]))
-            yield self._runner(request).run(part, request), frame, True
+        everything, weight = self._whole_slice(text), self._limit(self.slice_weight, request)
+        most = everything.length // weight + 1
+        found = self.gpu.empty(2 * (most + 1), torch.int64)
+        self.gpu.run(find_slices, most + 1, everything.as_rows(0), weight, most, found)
+        words = self.gpu.read(found)
+        bounds = list(dict.fromkeys(zip(words[::2], words[1::2])))
+        # Each run checks its own rows' offsets. These must be sound before any memory is sized by them.
+        for (first, start), (stop, end) in pairwise([(0, 0), *bounds, (len(text), everything.size)]):
+            if first > stop or start > end:
+                raise InvalidValueError(containers.BAD_OFFSETS)
+        for (first, start), (stop, end) in pairwise(bounds * 2 if len(bounds) == 1 else bounds):
+            offsets, position = everything.offsets[first : stop + 1], start - bounds[0][1] + first
+            part = everything._replace(offsets=offsets, size=end - start, position=position)
+            yield self._run(part, request), frame, True
 
     def _encode_chunks(
         self, rows: HostRows, request: Request, frame: Frame
     ) -> Iterator[tuple[Tokens, Frame, bool]]:
         """Each chunk is packed and sent while the device works on the one before."""
-        chunks = list(divide(self, rows, self.chunk_weight, request, frame))
+        count = -(-rows.weight // self._limit(self.chunk_weight, request)) or 1
+        chunks = list(divide(self, rows, rows.weight // count + 1, request, frame)) or [whole(rows)]
         frames, uploads = [chunk.own_frame(frame, self) for chunk in chunks], [self._start_upload(chunks[0])]
         for k, chunk in enumerate(chunks):
             send_next = functools.partial(uploads.extend, map(self._start_upload, chunks[k + 1 : k + 2]))
-            yield self._runner(request).run(uploads.pop()(), request, send_next), frames[k], chunk.opens
+            yield self._run(uploads.pop()(), request, send_next), frames[k], chunk.opens
 
     def _start_upload(self, chunk: Chunk) -> Callable[[], Slice]:
-        packed = pack_rows(chunk.own_rows(), self.gpu.pinned)
+        packed = pack_rows(chunk.rows, self.gpu.pinned, chunk.first, chunk.stop)
         if packed is None:
             raise BadText
         finish, size = self.gpu.start_upload(packed), len(packed[0])
@@ -158,3 +213,7 @@ class CudaBackend(Backend):
             return Slice(data, offsets, size, chunk.position())
 
         return uploaded
+
+
+def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
+    return torch.cat(parts) if len(parts) > 1 else parts[0]

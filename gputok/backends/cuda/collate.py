@@ -1,18 +1,30 @@
 """Joins and pads rows on CUDA. Neighbouring threads fill neighbouring cells."""
 
+from typing import NamedTuple
+
 import torch
 
 from gputok.backends.cuda.gpu import Gpu, Launch, launch_over
+from gputok.backends.cuda.sums import GROUP, Sums
+from gputok.backends.cuda.tiles import THREADS
 from gputok.backends.interface import Collator
 from gputok.backends.layout import Layout, Matrix, layout_of, new_matrix, row_holding
 from gputok.backends.request import NO_LIMIT, Frame, Joined, Padding, Tokens
 from gputok.runtime.kernel import Kernel
-from gputok.runtime.language import I64, Ints, device
-from gputok.runtime.warp import WARP
-from gputok.spec import FIRST_TEXT
+from gputok.runtime.language import I64, Ints, atomic_add, device
+from gputok.runtime.warp import WARP, atomic_max, wide_shuffle
 from gputok.stages.stream import STATUS
 
 _CELLS_PER_THREAD = 8  # When joining: a warp searches for its rows once for all of these.
+_TOTAL, _LONGEST, _GROUPS = range(3)  # The words that `measure_rows` adds to.
+# What the kernel that pads reports of the run before it: nothing, its status, or 1 if it went well.
+_NOTHING, _STATUS, _SUCCESS = range(3)
+
+
+class Report(NamedTuple):
+    word: I64
+    kind: int
+    state: I64  # The run's.
 
 
 class CudaCollator(Collator):
@@ -20,47 +32,85 @@ class CudaCollator(Collator):
         self._gpu, self.device = gpu, gpu.device
 
     def measure(self, tokens: Tokens, frame: Frame) -> tuple[int, int]:
-        return self._offsets_of(tokens, frame)[1:]
+        offsets = self._gpu.empty(tokens.rows + 1, torch.int64)
+        return self._measure(layout_of(tokens, frame), offsets)[1:]
 
     def join(self, tokens: Tokens, frame: Frame, dtype: torch.dtype) -> Joined:
-        rows = tokens.rows
-        if tokens.longest is not None and frame == Frame():
-            return Joined(
-                tokens.ids.to(dtype, copy=True), tokens.starts[: rows + 1].clone(), tokens.locations
-            )
-        if tokens.longest is not None and frame.limit == NO_LIMIT:
-            growth = len(frame.slots) - 1 - frame.skip  # All rows grow alike, so nothing need be read back.
-            offsets = tokens.starts[: rows + 1].add(torch.arange(rows + 1, device=self.device), alpha=growth)
-            total = len(tokens.ids) + rows * growth
+        offsets = self._gpu.empty(tokens.rows + 1, torch.int64)
+        return Joined(self.join_part(tokens, frame, dtype, offsets, 0), offsets, tokens.locations)
+
+    def join_part(
+        self, tokens: Tokens, frame: Frame, dtype: torch.dtype, batch_offsets: torch.Tensor, base: int
+    ) -> torch.Tensor:
+        """The ids of some rows that follow `base` others. It fills in where each ends, in `batch_offsets`."""
+        gpu, rows, layout = self._gpu, tokens.rows, layout_of(tokens, frame)
+        offsets = gpu.empty(rows + 1, torch.int64) if base else batch_offsets
+        is_even = tokens.longest is not None and frame.limit == NO_LIMIT
+        if is_even:  # All rows grow alike, so nothing need be read back.
+            sums, total = Sums(offsets, offsets), len(tokens.ids) + rows * (len(frame.slots) - 1 - frame.skip)
         else:
-            offsets, total, _ = self._offsets_of(tokens, frame)
-        ids, threads = self._gpu.empty(total, dtype), -(-total // (WARP * _CELLS_PER_THREAD)) * WARP
-        self._gpu.launch(launch_over(threads, join_rows, layout_of(tokens, frame), offsets, ids))
-        return Joined(ids, offsets, tokens.locations)
+            sums, total, _ = self._measure(layout, offsets)
+        gpu.run(place_rows, max(rows, 1), layout, is_even, sums, offsets, batch_offsets, base)
+        if is_even and frame == Frame():
+            return tokens.ids.to(dtype, copy=True)
+        ids = gpu.empty(total, dtype)
+        gpu.run(join_rows, -(-total // (WARP * _CELLS_PER_THREAD)) * WARP, layout, offsets, ids)
+        return ids
 
     def pad(self, tokens: Tokens, frame: Frame, padding: Padding) -> Matrix:
         matrix = new_matrix(self._gpu.empty, tokens.rows, padding)
-        self._gpu.launch(launch_over(tokens.rows * padding.width, pad_rows, layout_of(tokens, frame), matrix))
+        report = Report(tokens.starts, _NOTHING, tokens.starts)
+        self._gpu.run(pad_rows, tokens.rows * padding.width, matrix, report, layout_of(tokens, frame))
         return matrix
 
-    def _offsets_of(self, tokens: Tokens, frame: Frame) -> tuple[torch.Tensor, int, int]:
-        """Each row's offset when they are joined, the total, and the longest."""
-        rows = tokens.rows
-        lengths = torch.zeros(rows + 1, dtype=torch.int64, device=self.device)
-        lengths[1:] = sum(slot.id >= 0 for slot in frame.slots)
-        for text in (slot.id for slot in frame.slots if slot.id < 0):
-            part = slice(0, rows) if text == FIRST_TEXT else slice(rows, 2 * rows)
-            lengths[1:] += (tokens.ends[part] - tokens.starts[part] - frame.skip).clamp(max=frame.limit)
-        offsets = lengths.cumsum(0)
-        total, longest = self._gpu.read(torch.stack([offsets[-1], lengths.max()]))
-        return offsets, total, longest
+    def _measure(self, layout: Layout, offsets: torch.Tensor) -> tuple[Sums, int, int]:
+        """The sums for `place_rows`, the tokens in all rows, and those in the longest."""
+        blocks = layout.rows // THREADS + 1
+        words = self._gpu.empty(_GROUPS + blocks // GROUP + 1, torch.int64).zero_()
+        sums = Sums(self._gpu.empty(blocks, torch.int64), words[_GROUPS:])
+        self._gpu.run(measure_rows, layout.rows, layout, sums, offsets, words)
+        total, longest = self._gpu.read(words[:_GROUPS])
+        return sums, total, longest
 
 
-def checked_padding(tokens: Tokens, frame: Frame, matrix: Matrix, state: I64, status: I64) -> Launch:
+def report_of(state: torch.Tensor, word: torch.Tensor, as_success: bool) -> Report:
+    return Report(word, _SUCCESS if as_success else _STATUS, state)
+
+
+def padding_launch(tokens: Tokens, frame: Frame, matrix: Matrix, report: Report) -> Launch:
     """The last launch of a run that the host does not wait for."""
-    return launch_over(
-        max(tokens.rows * matrix.width, 1), pad_unless_failed, layout_of(tokens, frame), matrix, state, status
-    )
+    return launch_over(max(tokens.rows * matrix.width, 1), pad_rows, matrix, report, layout_of(tokens, frame))
+
+
+@Kernel
+def measure_rows(item: int, layout: Layout, sums: Sums, offsets: I64, words: I64) -> None:
+    """Leaves in `offsets` where each row ends within its block's rows."""
+    lane = item & (WARP - 1)
+    through = longest = layout.row_length(item) if item < layout.rows else 0
+    for step in range(5):
+        below = wide_shuffle(through, lane - (1 << step))
+        through += below if lane >= 1 << step else 0
+        longest = max(longest, wide_shuffle(longest, lane ^ (1 << step)))
+    if lane == WARP - 1:
+        atomic_add(words, _TOTAL, through)
+        atomic_max(words, _LONGEST, longest)
+    through += sums.add(item, through)
+    if item < layout.rows:
+        offsets[item + 1] = through
+
+
+@Kernel
+def place_rows(
+    item: int, layout: Layout, is_even: int, sums: Sums, offsets: I64, batch_offsets: I64, base: int
+) -> None:
+    """Unless every row grows by the same number of tokens, it follows `measure_rows`."""
+    before = 0 if is_even else sums.before_block(item)
+    if item == 0:
+        offsets[0] = 0
+    if item < layout.rows:
+        growth = layout.slot_count - 1 - layout.skip
+        end = layout.ends[item] + (item + 1) * growth if is_even else before + offsets[item + 1]
+        offsets[item + 1], batch_offsets[item + 1] = end, base + end
 
 
 @device
@@ -75,31 +125,22 @@ def _token_at(layout: Layout, row: int, column: int) -> tuple[int, int]:
     return layout.ids[start + column] if token < 0 else token, layout.slots[2 * slot + 1]
 
 
-@device
-def _pad_cell(cell: int, layout: Layout, matrix: Matrix, has_tokens: bool) -> None:
-    if cell >= layout.rows * matrix.width:
+@Kernel
+def pad_rows(item: int, matrix: Matrix, report: Report, layout: Layout) -> None:
+    """After a run that failed, every row is all padding."""
+    status = 0 if report.kind == _NOTHING else report.state[STATUS]
+    if item == 0 and report.kind != _NOTHING:
+        report.word[0] = status if report.kind == _STATUS else int(status == 0)
+    if item >= layout.rows * matrix.width:
         return
-    row = (cell & 0xFFFFFFFF) // (matrix.width & 0xFFFFFFFF)  # Both fit in 32 bits, which divide faster.
-    length = layout.row_length(row) if has_tokens else 0
-    column = cell - row * matrix.width - (matrix.width - length if matrix.pad_left else 0)
+    row = (item & 0xFFFFFFFF) // (matrix.width & 0xFFFFFFFF)  # Both fit in 32 bits, which divide faster.
+    length = 0 if status else layout.row_length(row)
+    column = item - row * matrix.width - (matrix.width - length if matrix.pad_left else 0)
     is_token = 0 <= column < length
     token, kind = _token_at(layout, row, column) if is_token else (matrix.pad_id, 0)
-    matrix.ids[cell], matrix.mask[cell] = token, is_token
+    matrix.ids[item], matrix.mask[item] = token, is_token
     if matrix.has_kinds:
-        matrix.kinds[cell] = kind
-
-
-@Kernel
-def pad_rows(item: int, layout: Layout, matrix: Matrix) -> None:
-    _pad_cell(item, layout, matrix, True)
-
-
-@Kernel
-def pad_unless_failed(item: int, layout: Layout, matrix: Matrix, state: I64, status: I64) -> None:
-    """After a failure every row is all padding."""
-    if item == 0:
-        status[0] = state[STATUS]
-    _pad_cell(item, layout, matrix, state[STATUS] == 0)
+        matrix.kinds[item] = kind
 
 
 @Kernel

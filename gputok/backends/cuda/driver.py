@@ -1,121 +1,134 @@
-"""Loads and launches PTX with the CUDA driver's own calls."""
+"""Loads and launches PTX through NVIDIA's bindings of the CUDA driver."""
 
 import contextlib
-import ctypes
 import functools
-import sys
 import weakref
-from collections.abc import Iterator, Sequence
-from ctypes import byref, c_char_p, c_int, c_int64, c_size_t, c_uint, c_uint64, c_void_p
-from typing import Any
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import Any, TypeAlias
 
 from gputok.errors import DeviceError
 
+Handle: TypeAlias = Any  # One of the bindings' opaque objects: a function, a graph or a node.
+
 
 @functools.cache
-def library() -> Any:
+def bindings() -> ModuleType:
+    """Imported on first use, since that takes a tenth of a second."""
     try:
-        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError as error:
-        raise DeviceError(f"The CUDA driver could not be loaded: {error}") from error
-
-
-class NodeParameters(ctypes.Structure):
-    """`CUDA_KERNEL_NODE_PARAMS_v1`, which the entry points with no version in their names take."""
-
-    _fields_ = (
-        ("function", c_void_p),
-        ("grid", c_uint * 3),
-        ("block", c_uint * 3),
-        ("shared_bytes", c_uint),
-        ("arguments", c_void_p),
-        ("extra", c_void_p),
-    )
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise DeviceError(f"CUDA needs the package cuda-bindings: {error}") from error
+    return driver
 
 
 class Call:
-    """A loaded kernel with its shape and its arguments. The driver copies these when it is given them."""
+    """A loaded kernel with its grid and its arguments. The driver copies these when it is given them."""
 
-    def __init__(self, function: c_void_p, blocks: int, threads: int, words: Sequence[int]) -> None:
-        self._values = (c_int64 * len(words))(*words)
-        first = ctypes.addressof(self._values)
-        self.pointers = (c_void_p * len(words))(*range(first, first + 8 * len(words), 8))
-        self.node = NodeParameters(
-            function, (blocks, 1, 1), (threads, 1, 1), 0, ctypes.addressof(self.pointers)
-        )
+    def __init__(self, function: Handle, blocks: int, threads: int, words: Sequence[int]) -> None:
+        self.function, self.blocks, self.threads, self.words = function, blocks, threads, array("q", words)
+        first = self.words.buffer_info()[0]
+        self._pointers = array("q", range(first, first + 8 * len(words), 8))
+        self.address = self._pointers.buffer_info()[0]
+
+    def rebind(self, words: Sequence[int]) -> None:
+        """Gives the first arguments new values of the same types."""
+        self.words[: len(words)] = array("q", words)
+
+    @functools.cached_property
+    def node(self) -> Handle:
+        """The same, as a graph takes it."""
+        node = bindings().CUDA_KERNEL_NODE_PARAMS()
+        node.func, node.kernelParams = self.function, self.address
+        node.gridDimX, node.gridDimY, node.gridDimZ = self.blocks, 1, 1
+        node.blockDimX, node.blockDimY, node.blockDimZ = self.threads, 1, 1
+        return node
 
 
 class Context:
-    """The context that torch uses on one device."""
+    """The context that torch uses on one device. `api` is the bindings, or a stand-in for them."""
 
-    def __init__(self, index: int, driver: Any) -> None:
-        self._driver, self._handle, device = driver, c_void_p(), c_int()
-        self.call("cuInit", c_uint(0))
-        self.call("cuDeviceGet", byref(device), c_int(index))
-        self.call("cuDevicePrimaryCtxRetain", byref(self._handle), device)
+    def __init__(self, index: int, api: Any) -> None:
+        self.api = api
+        self._retired: list[tuple[Handle, Handle]] = []  # Graphs that are no longer used.
+        try:
+            self.call(api.cuInit, 0)
+        except RuntimeError as error:  # This is where the bindings look for the driver's library.
+            raise DeviceError(f"The CUDA driver could not be started: {error}") from error
+        self._handle = self.call(api.cuDevicePrimaryCtxRetain, self.call(api.cuDeviceGet, index))
 
-    def call(self, name: str, *arguments: Any) -> None:
-        if status := getattr(self._driver, name)(*arguments):
-            reason = c_char_p()
-            self._driver.cuGetErrorString(status, byref(reason))
-            raise DeviceError(f"{name} failed with code {status}: {(reason.value or b'').decode()}")
+    def call(self, function: Callable[..., tuple[Any, ...]], *arguments: object) -> Handle:
+        """The bindings return a status, and then any result."""
+        returned = function(*arguments)
+        if status := returned[0]:
+            reason = self.api.cuGetErrorString(status)[1] or b""
+            raise DeviceError(f"{function.__name__} failed with code {int(status)}: {reason.decode()}")
+        return returned[-1]
+
+    def __enter__(self) -> None:
+        self.call(self.api.cuCtxPushCurrent, self._handle)
+
+    def __exit__(self, *_: object) -> None:
+        self.call(self.api.cuCtxPopCurrent)
 
     @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
-        self.call("cuCtxPushCurrent_v2", self._handle)
+    def relaxed_capture(self) -> Iterator[None]:
+        """Lets this thread allocate and wait while a graph is being captured, without invalidating it."""
+        exchange = self.api.cuThreadExchangeStreamCaptureMode
+        before = self.call(exchange, bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
             yield
         finally:
-            self.call("cuCtxPopCurrent_v2", byref(c_void_p()))
+            self.call(exchange, before)
 
-    def load(self, ptx: bytes, name: str) -> c_void_p:
-        module, function = c_void_p(), c_void_p()
-        with self.current():
-            self.call("cuModuleLoadData", byref(module), c_char_p(ptx))
-            self.call("cuModuleGetFunction", byref(function), module, name.encode())
-        return function
+    def load(self, ptx: bytes, name: str) -> Handle:
+        with self, self.relaxed_capture():
+            module = self.call(self.api.cuModuleLoadData, ptx)
+            return self.call(self.api.cuModuleGetFunction, module, name.encode())
 
     def launch(self, calls: Sequence[Call], stream: int) -> None:
-        with self.current():
+        with self:
             for call in calls:
-                node, shape = call.node, (*call.node.grid, *call.node.block)
-                self.call(
-                    "cuLaunchKernel",
-                    c_void_p(node.function),
-                    *shape,
-                    0,
-                    c_void_p(stream),
-                    call.pointers,
-                    None,
-                )
+                shape = call.blocks, 1, 1, call.threads, 1, 1
+                self.call(self.api.cuLaunchKernel, call.function, *shape, 0, stream, call.address, 0)
+
+    def new_graph(self, calls: Sequence[Call]) -> "Graph":
+        """Must not be called while this thread is capturing.
+
+        Old graphs are destroyed here. Their finalizers could run in the middle of a caller's capture.
+        """
+        api, nodes = self.api, list[Handle]()
+        with self, self.relaxed_capture():
+            with contextlib.suppress(IndexError):
+                while True:
+                    executable, chain = self._retired.pop()
+                    self.call(api.cuGraphExecDestroy, executable)
+                    self.call(api.cuGraphDestroy, chain)
+            chain = self.call(api.cuGraphCreate, 0)
+            for call in calls:
+                after = nodes[-1:]
+                nodes.append(self.call(api.cuGraphAddKernelNode, chain, after, len(after), call.node))
+            executable = self.call(api.cuGraphInstantiate, chain, 0)
+        graph = Graph(self, executable, nodes)
+        weakref.finalize(graph, self._retired.append, (executable, chain))
+        return graph
 
 
 class Graph:
     """Calls in a chain, which one launch replays."""
 
-    def __init__(self, context: Context, calls: Sequence[Call]) -> None:
-        self._context, graph, self._executable = context, c_void_p(), c_void_p()
-        self._nodes = [c_void_p() for _ in calls]
-        with context.current():
-            context.call("cuGraphCreate", byref(graph), c_uint(0))
-            for k, call in enumerate(calls):
-                after = (byref(self._nodes[k - 1]), c_size_t(1)) if k else (None, c_size_t(0))
-                context.call("cuGraphAddKernelNode", byref(self._nodes[k]), graph, *after, byref(call.node))
-            context.call("cuGraphInstantiateWithFlags", byref(self._executable), graph, c_uint64(0))
-        weakref.finalize(self, _destroy, context, self._executable, graph).atexit = False
+    def __init__(self, context: Context, executable: Handle, nodes: list[Handle]) -> None:
+        self._context, self._executable, self._nodes = context, executable, nodes
+        self._last_set: dict[int, tuple[int, bytes]] = {}
 
-    def replay(self, changed: dict[int, Call], stream: int) -> None:
+    def replay(self, varying: dict[int, Call], stream: int) -> None:
         """Some calls, by their index, take new arguments first. Replays already under way keep the old."""
-        context = self._context
-        with context.current():
-            for index, call in changed.items():
-                context.call(
-                    "cuGraphExecKernelNodeSetParams", self._executable, self._nodes[index], byref(call.node)
-                )
-            context.call("cuGraphLaunch", self._executable, c_void_p(stream))
-
-
-def _destroy(context: Context, executable: c_void_p, graph: c_void_p) -> None:
-    with contextlib.suppress(DeviceError):  # In a forked process there is nothing to free.
-        context.call("cuGraphExecDestroy", executable)
-        context.call("cuGraphDestroy", graph)
+        context, api = self._context, self._context.api
+        with context:
+            for index, call in varying.items():
+                if self._last_set.get(index) != (values := (call.blocks, call.words.tobytes())):
+                    node = self._nodes[index]
+                    context.call(api.cuGraphExecKernelNodeSetParams, self._executable, node, call.node)
+                    self._last_set[index] = values
+            context.call(api.cuGraphLaunch, self._executable, stream)

@@ -3,10 +3,10 @@
 Only this file and `driver` need a real GPU. The tests put a simulator behind both.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from ctypes import c_void_p
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -16,15 +16,17 @@ from gputok.runtime.kernel import Kernel
 from gputok.runtime.signature import Signature, flatten, moved
 from gputok.structures.tensors import CPU
 
+Tables = TypeVar("Tables")
+
 
 class Launch(NamedTuple):
     kernel: Kernel
     blocks: int
     threads: int  # In each block.
-    arguments: tuple[Any, ...]
+    arguments: tuple[object, ...]
 
 
-def launch_over(items: int, kernel: Kernel, *arguments: Any) -> Launch:
+def launch_over(items: int, kernel: Kernel, *arguments: object) -> Launch:
     """A thread for each item, in whole blocks."""
     return Launch(kernel, -(-items // THREADS), THREADS, arguments)
 
@@ -32,7 +34,8 @@ def launch_over(items: int, kernel: Kernel, *arguments: Any) -> Launch:
 class Gpu:
     def __init__(self, device: torch.device, context: driver.Context) -> None:
         self.device, self.context = device, context
-        self._functions: dict[tuple[Kernel, Signature], c_void_p] = {}
+        self.is_lost = False  # After a kernel's fault, CUDA refuses all work until the process ends.
+        self._functions: dict[tuple[Kernel, Signature], driver.Handle] = {}
 
     def empty(self, shape: int | tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
@@ -41,7 +44,7 @@ class Gpu:
         """Host memory that can be copied from while the host goes on. Torch reuses it once it has been."""
         return torch.empty(count, dtype=dtype, device=CPU, pin_memory=True)
 
-    def tables(self, value: Any) -> Any:
+    def tables(self, value: Tables) -> Tables:
         """A copy here of the tensors in nested NamedTuples."""
         return moved(value, self.device)
 
@@ -55,13 +58,38 @@ class Gpu:
     def prepare(self, launch: Launch) -> driver.Call:
         words: list[int] = []
         kernel, signature = launch.kernel, flatten(launch.arguments, words)
-        if (kernel, signature) not in self._functions:
-            self._functions[kernel, signature] = self.context.load(kernel.ptx(signature), kernel.name)
-        return driver.Call(self._functions[kernel, signature], launch.blocks, launch.threads, words)
+        if (function := self._functions.get((kernel, signature))) is None:
+            function = self.context.load(kernel.ptx(signature), kernel.name)
+            self._functions[kernel, signature] = function
+        return driver.Call(function, launch.blocks, launch.threads, words)
+
+    def rebind(self, calls: Sequence[driver.Call], *arguments: object) -> None:
+        """Gives prepared calls new first arguments, of the same types. It is quicker than `prepare`."""
+        words: list[int] = []
+        flatten(arguments, words)
+        for call in calls:
+            call.rebind(words)
 
     def launch(self, launch: Launch) -> None:
         if launch.blocks:
             self.context.launch([self.prepare(launch)], self.stream())
+
+    def run(self, kernel: Kernel, items: int, *arguments: object) -> None:
+        """Launches a thread for each item, in whole blocks, on the current stream."""
+        self.launch(launch_over(items, kernel, *arguments))
+
+    def assert_nonzero(self, flag: torch.Tensor, message: str) -> None:
+        """Does not wait. If it fails, the device prints the message, and every later CUDA call raises."""
+        torch._assert_async(flag, message)
+
+    def synchronize(self) -> None:
+        torch.cuda.current_stream(self.device).synchronize()
+
+    @contextlib.contextmanager
+    def in_background(self) -> Iterator[None]:
+        """This thread's work meanwhile neither waits for other threads' nor disturbs their captures."""
+        with self.context.relaxed_capture(), torch.cuda.stream(torch.cuda.Stream(self.device)):
+            yield
 
     def read(self, values: torch.Tensor) -> list[int]:
         """Brings numbers back to the host. This is where the device is waited for."""
@@ -92,4 +120,4 @@ class Gpu:
 
 @functools.cache
 def gpu_at(device: torch.device) -> Gpu:
-    return Gpu(device, driver.Context(device.index, driver.library()))
+    return Gpu(device, driver.Context(device.index, driver.bindings()))

@@ -39,6 +39,7 @@ class TextRows(NamedTuple):
     last: int  # The index of the last offset, which is the number of rows.
     size: int
     has_trust: int
+    specials: int  # How special tokens are treated.
 
     @device
     def marker(self, row: int) -> int:
@@ -60,14 +61,29 @@ class TextRows(NamedTuple):
 
 
 @Kernel
-def start_run(item: int, rows: TextRows, mode: int, stream: Stream, counters: I64, count: int) -> None:
+def find_slices(item: int, rows: TextRows, weight: int, most: int, bounds: I64) -> None:
+    """Cuts a batch into the fewest slices of about one size that each have about `weight` at most.
+
+    `bounds` is [most + 1, 2]: each slice's first row and first byte. Spare ones are empty.
+    """
+    if item > most:
+        return
+    total = rows.marker(rows.last) if rows.is_sound(rows.last) else 0
+    count = (total + weight - 1) // weight
+    row = rows.last if item >= count else rows.row_at(total * item // count)
+    row = row if item else 0
+    bounds[2 * item], bounds[2 * item + 1] = row, rows.offsets[row]
+
+
+@Kernel
+def start_run(item: int, rows: TextRows, stream: Stream, counters: I64, count: int) -> None:
     """One block sets the state up, and clears the counters."""
     for word in range(item, count, THREADS):
         counters[word] = 0
     if item == 0:
         length = rows.marker(rows.last) + 1 if rows.is_sound(rows.last) else 0
         stream.state[STATUS] = 0 if length else INVALID_OFFSETS
-        stream.state[MODE], stream.state[ROWS], stream.state[PEAK] = mode, rows.last, length
+        stream.state[MODE], stream.state[ROWS], stream.state[PEAK] = rows.specials, rows.last, length
         stream.set_length(length)
 
 

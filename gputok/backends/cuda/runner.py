@@ -8,16 +8,14 @@ from typing import NamedTuple
 import torch
 
 from gputok.backends.capacity import capacity_for, grown
-from gputok.backends.cuda.collate import checked_padding
 from gputok.backends.cuda.gpu import Gpu
 from gputok.backends.cuda.load import TextRows
-from gputok.backends.cuda.program import build_program
+from gputok.backends.cuda.program import Program
 from gputok.backends.cuda.state import ARENA_USED, ARENA_USED_AGAIN, LONG_RUN, LONGEST, PEAK, TOTAL
 from gputok.backends.cuda.workspace import Room, Workspace
 from gputok.backends.layout import Matrix, new_matrix
 from gputok.backends.locations import locate_tokens
 from gputok.backends.request import BadText, Frame, Padding, Request, Tokens
-from gputok.compile.pipeline import Pipeline
 from gputok.errors import InvalidValueError
 from gputok.inputs.containers import BAD_OFFSETS
 from gputok.limits import MAX_STREAM_BYTES
@@ -27,7 +25,13 @@ from gputok.structures.tensors import CPU
 
 _SMALL = 1 << 16  # A slice of fewer bytes gets room for nearly anything, and teaches nothing about the next.
 _SPARE = 1.05  # Room beyond what the last slice needed.
-_UNSYNCED_CAPACITY = 1 << 22
+# A call that does not synchronise cannot run again. It has room for the text to become three times
+# longer, as NFD can make it, and for very long pieces to grow by a quarter; or else for 4 MiB of both.
+_UNSYNCED_GROWTH, _UNSYNCED_PIECE_GROWTH, _UNSYNCED_CAPACITY = 3, 1.25, 1 << 22
+_FAILURE = (
+    "gputok: a Text is not valid UTF-8, has bad offsets, or outgrew its buffers when it was normalised. "
+    'To learn which, pass return_status=True and call batch.raise_for_status(), or use padding="longest".'
+)
 _KEPT_BYTES = 1 << 30  # Of idle workspaces.
 
 
@@ -42,46 +46,57 @@ class Slice(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return len(self.offsets) - 1
+        return self.offsets.numel() - 1
 
     @property
     def length(self) -> int:
         """As a stream, with its ROW bytes."""
-        return self.size + self.rows + 1
+        return self.size + self.offsets.numel()
 
-    def as_rows(self) -> TextRows:
-        trusted = self.data if self.trusted is None else self.trusted
-        return TextRows(self.data, self.offsets, trusted, self.rows, len(self.data), self.trusted is not None)
+    def as_rows(self, specials: int) -> TextRows:
+        data, has_trust = self.data, self.trusted is not None
+        trusted = self.trusted if has_trust else data
+        return TextRows(data, self.offsets, trusted, self.rows, data.numel(), has_trust, specials)
 
 
 class Runner:
-    def __init__(self, gpu: Gpu, host: Pipeline, blanks: torch.Tensor | None = None) -> None:
+    def __init__(self, gpu: Gpu, program: Program, blanks: torch.Tensor | None) -> None:
         self._gpu, self._blanks = gpu, gpu.tables(blanks)
-        self.program = build_program(gpu, host)
-        self.pipeline = self.program.pipeline
+        self.program, self.pipeline, self._most_growth = program, program.pipeline, program.pipeline.growth
         # For each byte of the last large slice: the most bytes at any stage, and the cells of the arena.
-        self._growth, self._arena_share = min(host.growth, 1.25), 1 / 32
+        self._growth, self._arena_share = min(self._most_growth, 1.25), 1 / 32
+        self._has_windows = self.pipeline.model.longest > 0
         self.idle: list[tuple[Hashable, Workspace]] = []
 
     def room_for(self, length: int, rows: int) -> Room:
         if length < _SMALL:
-            return _roomy(capacity_for(int(length * min(self.pipeline.growth, 4))), rows)
+            capacity = capacity_for(int(length * min(self._most_growth, 4)))
+            return Room(capacity, 1 << rows.bit_length(), self._cells_for(capacity))
         # These are guesses from earlier text, so only the slice's own length may be past the limit.
         capacity, arena = (
             min(int(length * share), MAX_STREAM_BYTES)
-            for share in (min(self._growth * _SPARE, self.pipeline.growth), self._arena_share * _SPARE)
+            for share in (min(self._growth * _SPARE, self._most_growth), self._arena_share * _SPARE)
         )
         return Room(capacity_for(max(capacity, length)), 1 << rows.bit_length(), capacity_for(arena))
 
-    def run(self, text: Slice, request: Request, meanwhile: Callable[[], None] | None = None) -> Tokens:
-        """Reads back once, unless the text needs more room. `meanwhile` is called while the device works."""
+    def run(
+        self,
+        text: Slice,
+        request: Request,
+        can_share: Callable[[], bool],
+        meanwhile: Callable[[], None] | None,
+    ) -> Tokens:
+        """Reads back once, unless the text needs more room. `meanwhile` is called while the device works.
+
+        `can_share` is asked before the kernels that share a long run among threads are used.
+        """
         room, samples = self.room_for(text.length, text.rows), request.sampling is not None
         while True:
             space, release = self._workspace(room, samples)
             if request.sampling is not None:
                 settings = random_settings(request.sampling, request.seed, text.position)
                 space.random.copy_(torch.tensor(settings, device=CPU))
-            space.run(text.as_rows(), request.specials, space.summary)
+            space.run(text.as_rows(request.specials), space.summary)
             if meanwhile:
                 meanwhile()
                 meanwhile = None
@@ -92,7 +107,10 @@ class Runner:
                 raise BadText
             if state[STATUS] == INVALID_OFFSETS:
                 raise InvalidValueError(BAD_OFFSETS)
-            room = _larger(space.room, state, text.length)
+            if state[LONG_RUN]:
+                room = space.room._replace(long_runs="share" if can_share() else "leave")
+            else:
+                room = _larger(space.room, state, text.length)
         if text.length >= _SMALL:
             self._growth = max(state[PEAK] / text.length, 0.9 * self._growth)
             self._arena_share = max(_cells_wanted(state) / text.length, 0.9 * self._arena_share, 1 / 32)
@@ -101,17 +119,26 @@ class Runner:
         return Tokens(ids, offsets, offsets[1:], text.rows, state[LONGEST], locations, release)
 
     def run_padded(
-        self, text: Slice, specials: int, frame: Frame, padding: Padding
+        self, text: Slice, specials: int, frame: Frame, padding: Padding, asserts: bool
     ) -> tuple[Matrix, torch.Tensor]:
-        """Never reads back, and so cannot run again. It takes all the room that is within reason."""
-        most = min(text.length * self.pipeline.growth, max(4 * text.length, _UNSYNCED_CAPACITY))
-        matrix, status = new_matrix(self._gpu.empty, text.rows, padding), self._gpu.empty(1, torch.int64)
-        room = _roomy(capacity_for(int(most)), text.rows)._replace(long_runs="leave")
+        """Never reads back. The tensor is the status, unless the device `asserts` that all went well."""
+        gpu, rows, length = self._gpu, text.as_rows(specials), text.length
+        most = min(length * self._most_growth, max(_UNSYNCED_GROWTH * length, _UNSYNCED_CAPACITY))
+        capacity = capacity_for(int(most))
+        in_pieces = min(capacity, max(int(_UNSYNCED_PIECE_GROWTH * length), _UNSYNCED_CAPACITY))
+        room = Room(capacity, 1 << rows.last.bit_length(), self._cells_for(in_pieces), "leave")
+        matrix, word = new_matrix(gpu.empty, rows.last, padding), gpu.empty(1, torch.int64)
         space, release = self._workspace(room, False)
-        ids, offsets, _ = space.output
-        with Tokens(ids, offsets, offsets[1:], text.rows, release=release) as tokens:
-            space.run(text.as_rows(), specials, checked_padding(tokens, frame, matrix, space.state, status))
-        return matrix, status
+        space.run_padded(rows, frame, matrix, word, asserts)
+        if release:
+            release()
+        if asserts:
+            gpu.assert_nonzero(word, _FAILURE)
+        return matrix, word
+
+    def _cells_for(self, size: int) -> int:
+        """The most that pieces of so many bytes can need. Windows overlap, so they take two for a byte."""
+        return 2 * size + (size >> 8) if self._has_windows else size
 
     def _workspace(self, room: Room, samples: bool) -> tuple[Workspace, Callable[[], None] | None]:
         """One last used on this stream, and the way to give it back. A caller's graph keeps its own."""
@@ -136,13 +163,8 @@ class Runner:
 
     def _keep(self, key: Hashable, space: Workspace) -> None:
         self.idle.append((key, space))
-        while sum(idle.scratch_bytes for _, idle in list(self.idle)) > _KEPT_BYTES:
+        while sum([idle.scratch_bytes for _, idle in self.idle[:]]) > _KEPT_BYTES:
             del self.idle[:1]
-
-
-def _roomy(capacity: int, rows: int) -> Room:
-    """Windows overlap, so they can need two cells for each byte."""
-    return Room(capacity, 1 << rows.bit_length(), 2 * capacity + (capacity >> 8))
 
 
 def _cells_wanted(state: list[int]) -> int:
@@ -151,8 +173,6 @@ def _cells_wanted(state: list[int]) -> int:
 
 def _larger(room: Room, state: list[int], length: int) -> Room:
     """The room to try after a run has overflowed. Its state says what it got as far as wanting."""
-    if state[LONG_RUN]:
-        return room._replace(long_runs="share")
     if state[PEAK] <= room.capacity:
         return room._replace(arena=int(_cells_wanted(state) * _SPARE))
     return room._replace(capacity=grown(room.capacity, length, int(state[PEAK] * _SPARE)))

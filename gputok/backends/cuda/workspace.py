@@ -8,13 +8,14 @@ replay them. Two pools of memory serve several kernels in turn:
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple
 
 import torch
 
 from gputok.backends.cuda import driver, match
 from gputok.backends.cuda.added import find_added
+from gputok.backends.cuda.collate import padding_launch, report_of
 from gputok.backends.cuda.fragments import cut_fragments
 from gputok.backends.cuda.gpu import Gpu, Launch, launch_over
 from gputok.backends.cuda.lattice import encode_lattices
@@ -32,12 +33,17 @@ from gputok.backends.cuda.state import STATE_WORDS, TOTAL
 from gputok.backends.cuda.sums import GROUP, Sums
 from gputok.backends.cuda.survey import STRIP
 from gputok.backends.cuda.tiles import STRETCH, THREADS, TILE
+from gputok.backends.layout import Matrix
 from gputok.backends.locations import AlignedRun
-from gputok.models.model import new_scratch
+from gputok.backends.request import Frame, Tokens
+from gputok.models.model import Scratch, new_scratch
 from gputok.models.piece_table import MAX_IDS
 from gputok.models.randomness import RANDOM_WORDS
 from gputok.models.spans import SPAN_WORDS
 from gputok.models.unigram import Unigram
+from gputok.models.wordlevel import WordLevel
+from gputok.models.wordpiece import WordPiece
+from gputok.runtime.language import I64
 from gputok.runtime.warp import WARP
 from gputok.stages.added import EXTENT_WORDS, Finder
 from gputok.stages.fragments import Fragmenter
@@ -45,7 +51,7 @@ from gputok.stages.match import Matcher, Scanner
 from gputok.stages.stream import SLACK, Stream, new_stream
 
 _BYTES_PER_SHORT_WARP, _BYTES_PER_LONG_THREAD = 256, 64  # Of capacity, for the kernels that take misses.
-_FILLS_THE_DEVICE = 1 << 18  # Bytes. Below this, more and shorter warps finish sooner.
+FILLS_THE_DEVICE = 1 << 18  # Bytes. Below this, more and shorter warps finish sooner.
 
 
 class Room(NamedTuple):
@@ -79,6 +85,8 @@ class Workspace:
         self._tiles, capacity = room.capacity // TILE, room.capacity
         self._launches: list[Launch | Callable[[], None]] = []
         self._graphs: dict[int, driver.Graph | None] = {}  # By the function that ends the run.
+        self._loading: list[driver.Call] = []
+        self._padding: tuple[Hashable, driver.Call] | None = None  # The last shape, and the call for it.
         self._first = _Pool(self._buffer(4 * capacity + 8 * SLACK, torch.uint8))
         self._second = _Pool(self._buffer(4 * queue_cells(capacity), torch.uint8))
         self._block_sums = self._buffer(capacity // (SHARE * THREADS), torch.int64)
@@ -102,30 +110,44 @@ class Workspace:
         sums, starts = self._new_sums(), self._buffer(capacity // STRETCH, torch.int64)
         self._add(self._tiles, count_tokens, stream, slots.ids, sums, starts)
         self._add(self._tiles, compact, stream, slots, sums, starts, self.output)
-        self.summary = launch_over(room.rows, summarise, stream, offsets)
+        self.summary = gpu.prepare(launch_over(room.rows, summarise, stream, offsets))
         self._calls = [gpu.prepare(step) if isinstance(step, Launch) else step for step in self._launches]
 
-    def run(self, rows: TextRows, specials: int, last: Launch) -> None:
+    def run(self, rows: TextRows, last: driver.Call) -> None:
         """Queues every kernel, and then `last`, which is the one that pads or summarises.
 
-        The first run with a given `last` launches them one by one. Later runs replay a CUDA graph.
+        The first run with a given last kernel launches them one by one. Later runs replay a CUDA graph.
         """
-        gpu, loaded = self._gpu, self._loaded
-        start = gpu.prepare(
-            launch_over(1, start_run, rows, specials, loaded, self._counters, len(self._counters))
-        )
-        load, end = gpu.prepare(launch_over(self._tiles, load_text, rows, loaded)), gpu.prepare(last)
-        calls: list[Any] = [start, load, *self._calls, end]
-        key = end.node.function
-        if self.room.long_runs == "share":  # Its tensor operations read back, so they cannot be in a graph.
-            for call in calls:
-                call() if callable(call) else gpu.context.launch([call], gpu.stream())
-            return
-        if key not in self._graphs:
-            self._graphs[key] = None
-            return gpu.context.launch(calls, gpu.stream())
-        graph = self._graphs[key] = self._graphs[key] or driver.Graph(gpu.context, calls)
-        graph.replay({0: start, 1: load, -1: end}, gpu.stream())
+        gpu = self._gpu
+        if self._loading:
+            gpu.rebind(self._loading, rows)
+        else:
+            start = launch_over(1, start_run, rows, self._loaded, self._counters, len(self._counters))
+            load = launch_over(self._tiles, load_text, rows, self._loaded)
+            self._loading = [gpu.prepare(start), gpu.prepare(load)]
+        key, stream = int(last.function), gpu.stream()
+        if not (graph := self._graphs.get(key)):
+            calls: list[Any] = [*self._loading, *self._calls, last]
+            if self.room.long_runs == "share":  # Its tensor operations read back, so it has no graph.
+                for call in calls:
+                    call() if callable(call) else gpu.context.launch([call], stream)
+                return
+            if key not in self._graphs:
+                self._graphs[key] = None
+                return gpu.context.launch(calls, stream)
+            graph = self._graphs[key] = gpu.context.new_graph(calls)
+        graph.replay({0: self._loading[0], 1: self._loading[1], -1: last}, stream)
+
+    def run_padded(self, rows: TextRows, frame: Frame, matrix: Matrix, word: I64, as_success: bool) -> None:
+        """Ends by padding into `matrix`, and by putting the run's status, or its success, in `word`."""
+        report = report_of(self.state, word, as_success)
+        shape = rows.last, matrix.width, matrix.ids.dtype, frame
+        if self._padding and self._padding[0] == shape:
+            self._gpu.rebind(self._padding[1:], matrix, report)
+        else:
+            tokens = Tokens(self.output.ids, self.output.offsets, self.output.offsets[1:], rows.last)
+            self._padding = shape, self._gpu.prepare(padding_launch(tokens, frame, matrix, report))
+        self.run(rows, self._padding[1])
 
     def _buffer(self, count: int, dtype: torch.dtype) -> torch.Tensor:
         self.scratch_bytes += count * dtype.itemsize
@@ -186,7 +208,7 @@ class Workspace:
 
     def _add_rewrite(self, rewrite: Rewrite, source: Stream, target: Stream) -> Stream:
         capacity, pool, sums = source.capacity, self._second.afresh(), self._new_sums()
-        per_warp = 1 if capacity < _FILLS_THE_DEVICE else STRETCH // STRIP
+        per_warp = 1 if capacity < FILLS_THE_DEVICE else STRETCH // STRIP
         notes, starts = (
             pool.take(2 * capacity // STRIP, torch.int64),
             pool.take(capacity // SHARE, torch.int32),
@@ -197,6 +219,13 @@ class Workspace:
         self._add(threads, count_rewrite, rewrite.rule, rewrite.survey, source, strips, sums)
         self._add(threads, write_rewrite, rewrite.rule, rewrite.survey, source, target, strips, sums)
         return target
+
+    def _new_scratch(self, model: object, cells: int) -> Scratch:
+        """The models that only look tokens up use two planes, so the others get no memory of their own."""
+        if not isinstance(model, WordPiece | WordLevel):
+            return new_scratch(self._buffer, cells)
+        ids, ends = (self._buffer(cells, torch.int32) for _ in range(2))
+        return new_scratch(self._buffer, 1)._replace(ids=ids, ends=ends)
 
     def _add_model(self, program: Program, stream: Stream, samples: bool) -> Slots:
         pipeline, capacity, cells = self._pipeline, stream.capacity, self.room.arena
@@ -213,7 +242,7 @@ class Workspace:
         # Where the device has warps to spare, every Unigram miss gets one.
         has_lattices, is_small = (
             isinstance(model, Unigram) and not stream.aligned,
-            capacity < _FILLS_THE_DEVICE,
+            capacity < FILLS_THE_DEVICE,
         )
         short_classes = 0 if has_lattices and is_small else program.short_classes
         queues = Queues(
@@ -223,7 +252,7 @@ class Workspace:
         seams = capacity // (2 * margin) + 1 if margin else 1
         has_edge = self._buffer(capacity // STRETCH, torch.uint8)
         windows = Windows(has_edge, self._buffer(2 * seams, torch.int64), margin)
-        arena = Arena(new_scratch(self._buffer, cells), cells)
+        arena = Arena(self._new_scratch(model, cells), cells)
 
         # An aligned run can use only the entries whose one token spans the whole piece.
         most_ids = int(not (samples or pipeline.model.drops)) if stream.aligned else MAX_IDS

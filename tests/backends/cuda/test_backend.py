@@ -12,11 +12,9 @@ import gputok
 from benchmarks.data import long_runs
 from benchmarks.ptx import assemble, find_ptxas
 from gputok import GputokError, Text
-from gputok.backends import devices
-from gputok.backends.cuda import workspace
-from gputok.backends.cuda.backend import HOST_WEIGHT, CudaBackend
+from gputok.backends.cuda import runner, workspace
+from gputok.backends.cuda.backend import HOST_WEIGHT
 from gputok.limits import MAX_STREAM_BYTES
-from gputok.structures.tensors import CPU
 from tests import trained
 from tests.conftest import needs_cuda
 from tests.helpers import events, on, twin_of
@@ -87,7 +85,7 @@ def test_a_small_batch_of_strings_takes_the_cpu_and_one_copy(monkeypatch):
         torch.testing.assert_close(dict(tok(*arguments, **options)), dict(cpu(*arguments, **options)))
     assert tok.encode_batch(texts).tolist() == cpu.encode_batch(texts).tolist()
     assert (names(tok), len(pinned)) == ([], 4)
-    tok(sentences(1000))
+    tok(sentences(100) * (HOST_WEIGHT // len("".join(sentences(100))) + 1))
     assert "look_up" in names(tok)
 
 
@@ -114,7 +112,7 @@ def test_the_next_chunk_of_strings_is_sent_before_the_last_is_waited_for():
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert", "t5"])
 def test_a_large_text_goes_in_slices_that_share_a_lean_workspace(family, monkeypatch):
-    monkeypatch.setattr(workspace, "_FILLS_THE_DEVICE", 0)  # These slices stand for ones of 32 MiB.
+    monkeypatch.setattr(workspace, "FILLS_THE_DEVICE", 0)  # These slices stand for ones of 32 MiB.
     tok, texts = on("simulated", trained.load(family), 100_000, check_races=False), sentences(100) * 45
     expected, text = trained.load(family).encode_batch(texts).tolist(), Text.from_strings(texts)
     assert tok.encode_batch(text).tolist() == expected
@@ -161,27 +159,25 @@ def test_a_long_run_is_shared_among_threads(family, run):
     assert longest[1] < max(2 * longest[0], (1 << 16) // 4)
 
 
-def test_a_failed_driver_call_is_named(monkeypatch):
-    tok = on("simulated", trained.load("gpt2"))
-    driver = tok._encoder.backend.gpu.context._driver
-    monkeypatch.setattr(driver, "cuLaunchKernel", lambda *_: 700, raising=False)
-    monkeypatch.setattr(driver, "cuGetErrorString", lambda *_: 0, raising=False)
-    with pytest.raises(GputokError, match="cuLaunchKernel failed with code 700"):
-        tok("a")
+@pytest.mark.parametrize("at", [0, 1, 500, 1999, 2000])
+@pytest.mark.parametrize("value", [-5, 1 << 20, (1 << 63) - 1])
+def test_bad_offsets_anywhere_in_a_text_of_several_slices(at, value):
+    tok, text = (
+        on("simulated", trained.load("bert"), 1500, check_races=False),
+        Text.from_strings(["a"] * 2000),
+    )
+    text.offsets[at] = value
+    with pytest.raises(ValueError, match="offsets must"):
+        tok.encode_batch(text)
 
 
-def test_a_gpu_that_fails_its_check_is_not_used(monkeypatch):
-    backend = on("simulated", trained.load("gpt2"))._encoder.backend
-    monkeypatch.setattr(devices, "_runs_ptx", lambda device: True)
-    monkeypatch.setattr(devices, "gpu_at", lambda device: backend.gpu)
-    assert isinstance(devices.backend_for(backend.compiled, CPU), CudaBackend)
-    assert "graph" in [event.name for event in backend.gpu.events]
-    monkeypatch.setattr(backend.gpu, "read", lambda values: [0] * len(values))
-    with pytest.raises(GputokError, match="other ids than the CPU"):
-        devices.backend_for(backend.compiled, CPU)
-    monkeypatch.delenv("GPUTOK_REQUIRE_CUDA")
-    with pytest.warns(RuntimeWarning, match="on the CPU"):
-        assert not isinstance(devices.backend_for(backend.compiled, CPU), CudaBackend)
+@pytest.mark.parametrize(("family", "most"), [("bert", 48), ("gpt2", 62)])
+def test_the_scratch_of_a_call_that_cannot_run_again(family, most, monkeypatch):
+    monkeypatch.setattr(runner, "_UNSYNCED_CAPACITY", 0)  # This text stands for one of 4 MiB.
+    tok, text = on("simulated", trained.load(family), check_races=False), Text.from_strings(sentences(800))
+    tok(text, **FIXED)
+    ((_, space),) = tok._encoder.backend.plain.idle
+    assert space.scratch_bytes < 1.1 * most * (len(text.data) + len(text))
 
 
 def test_a_cuda_tokenizer_in_a_forked_process_names_the_fix():

@@ -116,7 +116,7 @@ def telling(name):
 @pytest.mark.parametrize("fills_the_device", [False, True])
 def test_rare_changes_in_quiet_text(backend, name, fills_the_device, monkeypatch):
     """Strips that are copied lie beside strips that are rewritten, with one or four to a warp."""
-    monkeypatch.setattr(workspace, "_FILLS_THE_DEVICE", 0 if fills_the_device else 1 << 30)
+    monkeypatch.setattr(workspace, "FILLS_THE_DEVICE", 0 if fills_the_device else 1 << 30)
     rng, odd = random.Random(0), [*AWKWARD, *TRICKY, *odd_texts(200)]
     quiet = ["plain words ", "กินข้าว", "नमस्ते", "한국어", "Привет ", "é", "你好"]
     texts = [

@@ -18,7 +18,7 @@ def long_words(seed):
 
 @pytest.fixture(params=[0, 1 << 30], ids=["short pieces on lanes", "all pieces on warps"])
 def either_way(request, monkeypatch):
-    monkeypatch.setattr(workspace, "_FILLS_THE_DEVICE", request.param)
+    monkeypatch.setattr(workspace, "FILLS_THE_DEVICE", request.param)
 
 
 def test_tokenizers(backend, either_way):
