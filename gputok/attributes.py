@@ -1,22 +1,12 @@
 """A tokenizer's assignable attributes: special tokens, sides, length and chat template."""
 
-from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
 from gputok.collate.options import Context
-from gputok.errors import InvalidTypeError, InvalidValueError, check_choice, check_count
-from gputok.formats.settings import ROLES, ChatTemplate, Settings
+from gputok.formats.settings import ChatTemplate, Settings, assigned
 from gputok.vocabulary import Vocabulary
 
 Value = TypeVar("Value")
-ASSIGNABLE = (
-    *ROLES,
-    *(f"{role}_id" for role in ROLES),
-    "padding_side",
-    "truncation_side",
-    "model_max_length",
-    "chat_template",
-)
 
 
 class _Setting(Generic[Value]):
@@ -49,6 +39,7 @@ class Attributes:
     truncation_side = _Setting[str]()
     model_max_length = _Setting[int | None]()
     chat_template = _Setting[ChatTemplate | None]()
+    chat_control_tokens = _Setting[list[str] | None]()
 
     _vocabulary: Vocabulary
     # Replaced whole, so that a call in another thread sees the old settings or the new. The dict
@@ -72,25 +63,6 @@ class Attributes:
             return getattr(context.settings, name)
         return self._vocabulary.id_of(getattr(context.settings, name.removesuffix("_id")))
 
-    def _assign(self, name: str, value: Any) -> None:
-        if name.endswith("_side"):
-            check_choice(name, value, "right", "left")
-        elif value is None or (name == "chat_template" and callable(value)):
-            pass
-        elif name == "model_max_length":
-            value = check_count(name, value, least=1)
-        elif name.endswith("_id"):
-            index, ids = check_count(name, value), self._vocabulary.ids
-            value = next((token for token, known in reversed(ids.items()) if known == index), None)
-            if value is None:
-                raise InvalidValueError(
-                    f"{name}={index} is not in this vocabulary of size {self._vocabulary.size}."
-                )
-        elif not isinstance(value, str | Mapping if name == "chat_template" else str):
-            raise InvalidTypeError(f"{name} must be a string, not {type(value).__name__}.")
-        elif name in ROLES and self._vocabulary.id_of(value) is None:
-            raise InvalidValueError(
-                f"{value!r} is not in the vocabulary. Add it first: "
-                f"tok = tok.with_tokens([{value!r}], special=True)."
-            )
-        self._adopt(self._state[0].settings._replace(**{name.removesuffix("_id"): value}))
+    def _assign(self, name: str, value: object) -> None:
+        context = self._state[0]
+        self._adopt(assigned(context.settings, name, value, self._vocabulary.spec, self._vocabulary.id_of))

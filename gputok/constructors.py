@@ -1,39 +1,29 @@
 """The ways to make a tokenizer, and to store one."""
 
 import functools
-import os
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from importlib import resources
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import torch
 
-from gputok.attributes import ASSIGNABLE, Attributes
+from gputok.attributes import Attributes
 from gputok.backends.devices import resolve_device
 from gputok.collate.encoder import Encoder, encoder_for
 from gputok.collate.function_encoder import FunctionEncoder
 from gputok.collate.options import check_keywords
 from gputok.decoders.decoder import Decoder
-from gputok.errors import InvalidTypeError, NotFoundError, UnsupportedError
-from gputok.formats import live
-from gputok.formats.checks import StrPath, as_path, naming, read_file
-from gputok.formats.composing import with_parts
-from gputok.formats.declared import with_extra_tokens
-from gputok.formats.editing import EDGES, with_added_tokens, with_bos_and_eos, with_prefix_space
-from gputok.formats.hf_steps import PARTS
-from gputok.formats.hub import Folder, HubRepository
-from gputok.formats.pretrained import read_folder
-from gputok.formats.saved import write_folder
-from gputok.formats.settings import ROLES, Settings
-from gputok.formats.source import STORAGE_VERSION, Source, source_of
-from gputok.normalized import has_function
-from gputok.spec import Spec
+from gputok.errors import InvalidTypeError
+from gputok.formats import edits, live, loading, saved
+from gputok.formats.checks import StrPath, as_path, naming
+from gputok.formats.fingerprint import fingerprint
+from gputok.formats.hub import HubOptions
+from gputok.formats.settings import Loaded, LoaderOptions, settled
+from gputok.formats.source import write
+from gputok.spec import Source, Spec
 from gputok.vocabulary import Vocabulary
 
-_LOADER_KEYWORDS = "device", "add_prefix_space", *ASSIGNABLE
-_IGNORED_KEYWORDS = "use_fast", "trust_remote_code"
+Device = torch.device | str | int | None
 
 
 class Loadable(Attributes):
@@ -47,200 +37,162 @@ class Loadable(Attributes):
     def from_pretrained(
         cls,
         name_or_folder: StrPath,
-        device: Any = None,
+        device: Device = None,
         *,
         revision: str | None = None,
         subfolder: str | None = None,
         token: str | bool | None = None,
         cache_dir: StrPath | None = None,
         local_files_only: bool = False,
-        **attributes: Any,
+        add_bos_token: bool | None = None,
+        add_eos_token: bool | None = None,
+        fix_mistral_regex: bool | None = None,
+        use_fast: bool | None = None,
+        trust_remote_code: bool | None = None,
+        **attributes: Unpack[LoaderOptions],
     ) -> Self:
         """A Hub repository or a folder, with the special tokens and settings in its config files.
 
-        It also takes `add_bos_token` and `add_eos_token`, as `AutoTokenizer` does. `use_fast` and
-        `trust_remote_code` change nothing: no remote code is ever run.
+        The keywords are `AutoTokenizer`'s. `use_fast` and `trust_remote_code` change nothing: no remote
+        code is ever run.
         """
-        if not isinstance(name_or_folder, str | os.PathLike):
-            raise InvalidTypeError(f"Expected a name or a folder, not {type(name_or_folder).__name__}.")
-        path, name = Path(name_or_folder).expanduser(), os.fspath(name_or_folder)
-        check_keywords(attributes, (*_LOADER_KEYWORDS, *EDGES, *_IGNORED_KEYWORDS))
-        given = {key: attributes.pop(key, None) for key in (*EDGES, *_IGNORED_KEYWORDS)}
-        edges = {key: bool(given[key]) for key in EDGES if given[key] is not None}
-        if os.path.isfile(path):
-            source = source_of(read_file(path), str(path))
-            source = with_bos_and_eos(source, source.read(), edges) if edges else source
-            return cls._load(source, None, device, attributes)
-        if os.path.isdir(path):
-            folder = Folder(path / (subfolder or ""))
-        elif isinstance(name_or_folder, str) and name.count("/") < 2 and name[:1] not in "/.~":
-            options = {"revision": revision, "subfolder": subfolder, "token": token, "cache_dir": cache_dir}
-            folder = HubRepository(name, options | {"local_files_only": local_files_only})
-        else:
-            raise NotFoundError(f"{name}: no such folder.")
-        source, spec, settings = read_folder(folder, edges)
-        return cls._load(source, settings, device, attributes, spec)
+        hub = HubOptions(
+            revision=revision,
+            subfolder=subfolder,
+            token=token,
+            cache_dir=cache_dir,
+            local_files_only=local_files_only,
+        )
+        keywords = {
+            "add_bos_token": add_bos_token,
+            "add_eos_token": add_eos_token,
+            "fix_mistral_regex": fix_mistral_regex,
+        }
+        check_keywords(attributes, (*LoaderOptions.__annotations__, *hub, *keywords))
+        return cls._load(loading.from_pretrained(name_or_folder, hub, keywords), device, attributes)
 
     @classmethod
-    def from_file(cls, path: StrPath, device: Any = None, **attributes: Any) -> Self:
+    def from_file(cls, path: StrPath, device: Device = None, **attributes: Unpack[LoaderOptions]) -> Self:
         """A `tokenizer.json`, a SentencePiece `.model` or a `tekken.json`, told apart by content."""
-        return cls._load(source_of(read_file(path), str(path)), None, device, attributes)
+        return cls._load(loading.from_file(path), device, attributes)
 
     @classmethod
-    def from_bytes(cls, data: bytes, device: Any = None, **attributes: Any) -> Self:
+    def from_bytes(cls, data: bytes, device: Device = None, **attributes: Unpack[LoaderOptions]) -> Self:
         """The content of a file that `from_file` would take."""
-        if not isinstance(data, bytes | bytearray | memoryview):
-            raise InvalidTypeError(f"Expected bytes, not {type(data).__name__}.")
-        return cls._load(source_of(bytes(data), "The tokenizer's bytes"), None, device, attributes)
+        return cls._load(loading.from_bytes(data), device, attributes)
 
     @classmethod
-    def from_sentencepiece(cls, model: Any, device: Any = None, **attributes: Any) -> Self:
+    def from_sentencepiece(
+        cls, model: object, device: Device = None, **attributes: Unpack[LoaderOptions]
+    ) -> Self:
         """A `SentencePieceProcessor` or a `ModelProto`."""
-        return cls._load(live.from_sentencepiece(model), None, device, attributes)
+        return cls._load(live.from_sentencepiece(model), device, attributes)
 
     @classmethod
     def from_tiktoken(
         cls,
-        encoding: Any,
+        encoding: object,
         pattern: str | None = None,
         special_tokens: Mapping[str, int] | None = None,
-        device: Any = None,
-        **attributes: Any,
+        device: Device = None,
+        **attributes: Unpack[LoaderOptions],
     ) -> Self:
         """A `tiktoken.Encoding`, its name, or a rank file with its pattern. Gives `encode_ordinary`'s ids."""
-        return cls._load(live.from_tiktoken(encoding, pattern, special_tokens), None, device, attributes)
+        return cls._load(live.from_tiktoken(encoding, pattern, special_tokens), device, attributes)
 
     @classmethod
-    def from_transformers(cls, tokenizer: Any, device: Any = None, **attributes: Any) -> Self:
+    def from_transformers(
+        cls, tokenizer: object, device: Device = None, **attributes: Unpack[LoaderOptions]
+    ) -> Self:
         """A live tokenizer of transformers or tokenizers, as it is now."""
         if isinstance(own := getattr(tokenizer, "gputok_tokenizer", None), Loadable):
-            return cls._load(own._source, own._state[0].settings, device, attributes)
-        return cls._load(*live.from_transformers(tokenizer), device, attributes)
+            return cls._load(own._with_spec(own._vocabulary.spec), device, attributes)
+        return cls._load(live.from_transformers(tokenizer), device, attributes)
 
     @classmethod
-    def default(cls, device: Any = None, **attributes: Any) -> Self:
+    def default(cls, device: Device = None, **attributes: Unpack[LoaderOptions]) -> Self:
         """The small SentencePiece BPE model inside the package. It adds bos and eos."""
-        data = resources.files("gputok").joinpath("data/default.model").read_bytes()
-        return cls._load(
-            Source("sentencepiece", data, "The default model", before=[1], after=[2]),
-            None,
-            device,
-            attributes,
-        )
+        return cls._load(loading.default(), device, attributes)
 
     @classmethod
-    def _load(
-        cls,
-        source: Source,
-        settings: Settings | None,
-        device: Any,
-        attributes: dict[str, Any],
-        spec: Spec | None = None,
-    ) -> Self:
-        """`spec` is the source's, if that has been read already."""
-        check_keywords(attributes, _LOADER_KEYWORDS)
-        device = resolve_device(device)
+    def _load(cls, loaded: Loaded, device: Device, attributes: LoaderOptions) -> Self:
+        check_keywords(attributes, tuple(LoaderOptions.__annotations__))
         if (prefix := attributes.pop("add_prefix_space", None)) is not None:
-            source, spec = with_prefix_space(source, bool(prefix)), None
-        tokenizer = cls.__new__(cls)
-        tokenizer._build(source, spec or source.read(), settings or Settings(), device, fills_roles=True)
+            loaded = loaded._replace(spec=edits.with_prefix_space(loaded.spec, bool(prefix)))
+        tokenizer = cls.__new__(cls)._build(loaded, resolve_device(device))
         for name, value in attributes.items():
             setattr(tokenizer, name, value)
         return tokenizer
 
-    def _build(
-        self,
-        source: Source,
-        spec: Spec,
-        settings: Settings,
-        device: torch.device,
-        like: Encoder | None = None,
-        fills_roles: bool = False,
-    ) -> None:
+    def _build(self, loaded: Loaded, device: torch.device, like: Encoder | None = None) -> Self:
         """`like` is an encoder of the same model and pre-tokenizers, whose tables may be reused."""
-        self._source, self._vocabulary = source, Vocabulary(spec)
-        with naming(source.name):
-            self._encoder = (FunctionEncoder if has_function(spec) else encoder_for)(spec, device, like)
+        spec, settings, roles = loaded
+        self._vocabulary = Vocabulary(spec)
+        with naming(spec.source.name):
+            self._encoder = (FunctionEncoder if spec.host_function else encoder_for)(spec, device, like)
             self._decoder = Decoder(spec, self._vocabulary)
-        id_of, fallbacks = self._vocabulary.id_of, dict(spec.roles if fills_roles else ())
-        roles: dict[str, Any] = {
-            r: t if id_of(t := getattr(settings, r)) is not None else fallbacks.get(r) for r in ROLES
-        }
-        if settings.uses_type_ids is None:
-            settings = settings._replace(uses_type_ids=_has_segments(spec))
-        self._adopt(settings._replace(**roles))
+        self._adopt(
+            settled(settings, spec, self._vocabulary.id_of, dict(spec.roles) if roles is None else roles)
+        )
+        return self
 
-    def to(self, device: Any) -> Self:
+    def _with_spec(self, spec: Spec) -> Loaded:
+        return Loaded(spec, self._state[0].settings, {})
+
+    def _edited(self, spec: Spec, device: torch.device | None = None) -> Self:
+        """A new tokenizer with these settings. It shares the tables that the edit has left alone."""
+        old = self._vocabulary.spec
+        like = (
+            self._encoder if spec.model is old.model and spec.pre_tokenizers == old.pre_tokenizers else None
+        )
+        return (
+            type(self).__new__(type(self))._build(self._with_spec(spec), device or self._encoder.device, like)
+        )
+
+    def to(self, device: Device) -> Self:
         """A new tokenizer, with its tables on `device`."""
-        twin, spec = type(self).__new__(type(self)), self._vocabulary.spec
-        twin._build(self._source, spec, self._state[0].settings, resolve_device(device), self._encoder)
-        return twin
+        return self._edited(self._vocabulary.spec, resolve_device(device))
 
-    def with_tokens(self, tokens: str | Iterable[Any], special: bool = False) -> Self:
+    def with_tokens(self, tokens: edits.Token | Iterable[edits.Token], special: bool = False) -> Self:
         """A new tokenizer that also has these tokens. Those that are new get the next free ids.
 
         A token is a string, or an object like `tokenizers.AddedToken`, whose flags are kept.
         """
-        added = self._vocabulary.additions(tokens, special, marks_spaces=self._source.kind == "sentencepiece")
-        source = with_added_tokens(self._source, added) if added else self._source
-        specials = [token.content for token in added if token.special]
-        return self._edited(replace(source, config=with_extra_tokens(source.config, specials)))
+        return self._edited(edits.with_tokens(self._vocabulary.spec, tokens, special))
 
-    def with_pipeline(self, **parts: Any) -> Self:
+    def with_pipeline(self, **parts: Unpack[edits.Parts]) -> Self:
         """A new tokenizer with another `normalizer`, `pre_tokenizer`, `post_processor` or `decoder`.
 
         Each is a dict as in `tokenizer.json`, an object of tokenizers, or None to remove it.
         A normaliser may also be a function that edits a `NormalizedString` in place.
         """
-        check_keywords(parts, tuple(PARTS))
-        source = with_parts(self._source, parts) if parts else self._source
-        return self._edited(source, same_splits="pre_tokenizer" not in parts)
-
-    def _edited(self, source: Source, same_splits: bool = True) -> Self:
-        spec, twin = source.read(), type(self).__new__(type(self))
-        # In a SentencePiece model added tokens are pieces, so its model's tables change too.
-        like = self._encoder if same_splits and source.kind != "sentencepiece" else None
-        twin._build(source, spec, self._state[0].settings, self._encoder.device, like)
-        return twin
+        check_keywords(parts, tuple(edits.Parts.__annotations__))
+        return self._edited(edits.with_parts(self._vocabulary.spec, parts))
 
     def save_pretrained(self, folder: StrPath) -> list[Path]:
         """Writes files that `from_pretrained` and the source's own library both load."""
-        return write_folder(as_path(folder), self._source, self._vocabulary.spec, self._state[0].settings)
+        return saved.write_folder(as_path(folder), self._vocabulary.spec, self._state[0].settings)
+
+    @property
+    def _source(self) -> Source:
+        """The file that would be saved."""
+        return write(self._vocabulary.spec)
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A hash of the source: its vocabulary, rules and template, but not what can be assigned."""
-        return self._source.digest()
+        """A hash of the vocabulary, rules and template, but not of what can be assigned."""
+        return fingerprint(self._vocabulary.spec)
 
     def __copy__(self) -> Self:
-        return self.to(self._encoder.device)
+        return self._edited(self._vocabulary.spec)
 
-    def __deepcopy__(self, memo: Any) -> Self:
-        return self.to(self._encoder.device)
+    def __deepcopy__(self, memo: object) -> Self:
+        return self._edited(self._vocabulary.spec)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            "version": self._source.version,
-            "data": self._source.data,
-            "source": self._source.settings(),
-            "normalizer_function": self._source.normalizer_function,
-            "config": dict(self._source.config),
-            "settings": self._state[0].settings._asdict(),
-            "device": self._encoder.device.type,
+        return saved.pickled(self._vocabulary.spec, self._state[0].settings) | {
+            "device": self._encoder.device.type
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] > STORAGE_VERSION:
-            raise UnsupportedError(
-                f"This tokenizer was pickled in format {state['version']}, by a newer gputok. Upgrade."
-            )
-        apart = {key: state[key] for key in ("data", "normalizer_function", "config") if key in state}
-        source = Source(**apart, **state["source"])
-        self._build(source, source.read(), Settings(**state["settings"]), resolve_device(state["device"]))
-
-
-def _has_segments(spec: Spec) -> bool:
-    """With no config to say so, a model takes type ids if it is framed as BERT frames pairs."""
-    slots = spec.templates.pair
-    separated = len(slots) == 5 and slots[0].id != slots[2].id == slots[4].id >= 0
-    return separated and any(slot.type_id for slot in slots)
+        self._build(saved.unpickled(state), resolve_device(state["device"]))

@@ -1,12 +1,14 @@
 """A tokenizer as plain, frozen data: what every file format is read into.
 
-Nothing after this point knows a file format or a model family's name.
+Nothing after this point knows a file format or a model family's name. Edits make one `Spec` from
+another (`formats/edits.py`), and saving writes one (`formats/source.py`).
 """
 
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -223,6 +225,33 @@ class PieceDecoder:
     denormalizer: tuple[Step, ...] = ()
 
 
+class RowCuts(NamedTuple):
+    """Where a long text is cut before anything else reads it, in characters. No token crosses a cut."""
+
+    every: int
+    longest_run: int  # Of white space, or of anything else.
+
+
+@dataclass(frozen=True)
+class Source:
+    """A tokenizer's file, with what its format has no place for. Only `formats/` looks inside."""
+
+    kind: str  # A key of `formats.source.FORMATS`.
+    data: bytes = field(repr=False)
+    name: str = "The tokenizer"  # For errors only.
+    exact_floats: bool = False  # The JSON is a live object's, whose scores were parsed long ago.
+    implied_specials: Sequence[str] = ()  # Added tokens that only the folder's class makes special.
+    # For the formats that hold only a model: the ids before and after each text, and `Spec.parts`.
+    before: Sequence[int] = ()
+    after: Sequence[int] = ()
+    parts: Mapping[str, Any] = field(default_factory=dict)
+    # What a rank file does not hold. A tekken file has its pattern and its own special tokens.
+    pattern: str = ""
+    special_tokens: Mapping[str, int] = field(default_factory=dict)
+    plain_tokens: Sequence[str] = ()  # Those of `special_tokens` that are always matched.
+    add_prefix_space: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Spec:
     tokens: Mapping[int, str]  # Every id that can be decoded, added tokens aside.
@@ -233,9 +262,36 @@ class Spec:
     templates: Templates = Templates()
     decoder: tuple[DecoderStep, ...] | PieceDecoder = ()
     matches_special_tokens: bool = True  # What the reference does unless told otherwise.
+    row_cuts: RowCuts | None = None
     roles: tuple[tuple[str, str], ...] = ()  # Such as ("bos_token", "<s>"), where a file says.
     # What the file's own padding and truncation imply for a folder, such as ("padding_side", "left").
     config_defaults: tuple[tuple[str, str], ...] = ()
+
+    # The rest changes no id. It lets a spec be written back as the file's own library reads it.
+    source: Source = field(default=Source("", b""), repr=False)  # The file that it was read from.
+    is_edited: bool = False  # Since it was read.
+    # The steps above as a tokenizer.json spells them. Other formats have only those that were replaced.
+    parts: Mapping[str, Any] = field(default_factory=dict)
+    add_prefix_space: bool | None = None  # None: as the file has it.
+    config: Mapping[str, Any] = field(default_factory=dict)  # Of the folder that it came from.
+
+    def changed(self, **fields: object) -> Self:
+        """Like `dataclasses.replace`, but a vocabulary that is still packed in the cache stays so."""
+        spec = copy.copy(self)
+        if fields.keys() & {"tokens", "added_tokens"}:
+            vars(spec).pop("vocab_size", None)
+        vars(spec).update(fields)
+        return spec
+
+    @property
+    def host_function(self) -> HostFunction | None:
+        return next((step for step in self.normalizers if isinstance(step, HostFunction)), None)
+
+    def ids_by_token(self) -> dict[str, int]:
+        # Several tokens may share an id. In sentencepiece's BPE none do, and `vocab` has more than tokens.
+        shared = {} if isinstance(self.model, SentencePieceBpeModel) else self.model.vocab
+        listed = {token: index for index, token in self.tokens.items()}
+        return {**shared, **listed, **{token.content: token.id for token in self.added_tokens}}
 
     @functools.cached_property
     def vocab_size(self) -> int:

@@ -1,16 +1,13 @@
 """Tokens by id, and ids by token."""
 
 import functools
-from collections.abc import Iterable
 from typing import Any
 
 from gputok import spec as specs
 from gputok.backends.cpu.trace import normalize_all
 from gputok.compile.pipeline import matched_texts
-from gputok.errors import InvalidValueError
-from gputok.formats.checks import check_texts
 from gputok.normalized import after_function
-from gputok.spec import WORD_MARK, AddedToken, Spec
+from gputok.spec import Spec
 
 
 class Vocabulary:
@@ -30,13 +27,7 @@ class Vocabulary:
 
     @functools.cached_property
     def ids(self) -> dict[str, int]:
-        # Several tokens may share an id. In a SentencePiece model they cannot, and its BPE
-        # vocabulary has characters that are no tokens.
-        model = self.spec.model
-        has_pieces = isinstance(self.spec.decoder, specs.PieceDecoder) or getattr(model, "hidden_from", None)
-        shared = {} if has_pieces else model.vocab
-        listed = {token: index for index, token in self.spec.tokens.items()}
-        return {**shared, **listed, **{token.content: token.id for token in self.spec.added_tokens}}
+        return self.spec.ids_by_token()
 
     def id_of(self, token: str | None) -> int | None:
         """Finds an added token without making `ids`, which takes longer than the rest of a cached load."""
@@ -48,33 +39,6 @@ class Vocabulary:
     def special_ids(self) -> list[int]:
         special = set(self.special_tokens)
         return [token.id for token in self.spec.added_tokens if self.tokens[token.id] in special]
-
-    def additions(self, tokens: str | Iterable[Any], special: bool, marks_spaces: bool) -> list[AddedToken]:
-        """The added tokens for `with_tokens`. With `marks_spaces`, a plain token has `▁` for each space."""
-        ids, following, added = self.ids, self.size, {}
-        for token in tokens if isinstance(tokens, Iterable) and not isinstance(tokens, str) else [tokens]:
-            content = getattr(token, "content", token)
-            if not isinstance(content, str) or not content:
-                raise InvalidValueError(f"A token must be a string that is not empty, not {token!r}.")
-            is_special = bool(special or getattr(token, "special", False))
-            check_texts([content])
-            is_plain = token is content
-            if marks_spaces and not is_special:
-                content = content.replace(" ", WORD_MARK)
-            if content in added or (is_plain and self._has_added(content, is_special)):
-                continue
-            flags = {
-                name: not is_plain and bool(getattr(token, name, False))  # A str has `lstrip` too.
-                for name in ("single_word", "lstrip", "rstrip")
-            }
-            index, following = (ids[content], following) if content in ids else (following, following + 1)
-            added[content] = AddedToken(
-                index, content, is_special, getattr(token, "normalized", not is_special), **flags
-            )
-        return list(added.values())
-
-    def _has_added(self, content: str, special: bool) -> bool:
-        return any(t.content == content and t.special >= special for t in self.spec.added_tokens)
 
 
 def model_details(model: specs.Model) -> dict[str, Any]:

@@ -265,7 +265,7 @@ def test_an_unknown_hub_name(monkeypatch):
 
 def test_newer_formats_are_refused(tmp_path):
     _, config = (tok := trained.load("gpt2")).save_pretrained(tmp_path)
-    config.write_text(config.read_text().replace('"version": 1', '"version": 99'))
+    config.write_text(config.read_text().replace('"version": 3', '"version": 99'))
     with pytest.raises(UnsupportedError, match="newer gputok"):
         Tokenizer.from_pretrained(tmp_path)
     with pytest.raises(UnsupportedError, match="newer gputok"):

@@ -27,7 +27,7 @@ def naming(name: object) -> Iterator[None]:
 def as_path(path: StrPath) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InvalidTypeError(f"Expected a path, not {type(path).__name__}.")
-    return Path(path).expanduser()
+    return Path(os.path.expanduser(path))  # Unlike `Path.expanduser`, it needs no home folder.
 
 
 def read_file(path: StrPath) -> bytes:

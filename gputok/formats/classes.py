@@ -41,15 +41,17 @@ def named_class(config: Mapping[str, Any], model_config: Mapping[str, Any]) -> s
     return str(config.get("tokenizer_class") or model_config.get("tokenizer_class") or "")
 
 
-def has_remote_code(config: Mapping[str, Any]) -> bool:
+def remote_classes(config: Mapping[str, Any]) -> list[str]:
+    """The tokenizer classes in the repository's own code, each as "module.Class"."""
     modules = config.get("auto_map")
-    return bool(modules.get("AutoTokenizer") if isinstance(modules, dict) else modules)
+    named = modules.get("AutoTokenizer") if isinstance(modules, dict) else modules
+    return [str(name) for name in (named if isinstance(named, list) else [named]) if name]
 
 
 def is_known(config: Mapping[str, Any], model_config: Mapping[str, Any]) -> bool:
     """False if the folder names a class that is not one of transformers' own."""
     name = named_class(config, model_config).removesuffix("Fast")
-    return not has_remote_code(config) and (name in _GENERIC_NAMES or name in _table()["classes"])
+    return not remote_classes(config) and (name in _GENERIC_NAMES or name in _table()["classes"])
 
 
 def class_of(
@@ -60,7 +62,7 @@ def class_of(
     registered = _table()["model_types"].get(model_type)
     if not name:
         return class_named(registered or "") if model_type else UNNAMED
-    if not has_remote_code(config):
+    if not remote_classes(config):
         if registered and (registered == GENERIC.name or model_type in _table()["overruling_model_types"]):
             return class_named(registered)
         if byte_level and class_named(name).name == "LlamaTokenizer":  # A common mistake in configs.

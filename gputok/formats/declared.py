@@ -154,7 +154,7 @@ def declared_tokens(
     tokens += [token for token in named if token.content not in known]
 
     # A token that is named in two ways keeps its first place and its last flags. Once special, it stays so.
-    # A role that only the class gives does not make one of the file's tokens special.
+    # A role that only the class gives is left to `implied_specials`.
     by_config = {t.content for t in _tokens_with_roles(config, UNNAMED)}
     promoted = [token for token in with_roles if token.content in by_config or token.content not in own]
     specials = {token.content for token in (*promoted, *tokens, *own.values()) if token.special}
@@ -166,6 +166,12 @@ def declared_tokens(
         or vars(own[text]) != vars(token) | {"id": own[text].id, "special": text in specials}
     ]
     return _with_ids(spec, changed)
+
+
+def implied_specials(spec: Spec, config: dict[str, Any], kind: TokenizerClass) -> list[str]:
+    """The file's plain added tokens to which the class gives a role, such as Gemma 3's <mask>."""
+    named = {token.content for token in _tokens_with_roles(config, kind)} if kind.rebuilds else ()
+    return [token.content for token in spec.added_tokens if token.content in named and not token.special]
 
 
 def with_extra_tokens(config: Mapping[str, Any], tokens: Sequence[str]) -> Mapping[str, Any]:
@@ -180,7 +186,7 @@ def with_extra_tokens(config: Mapping[str, Any], tokens: Sequence[str]) -> Mappi
 def _with_ids(spec: Spec, tokens: list[AddedToken]) -> list[AddedToken]:
     if not tokens:
         return []
-    ids = {text: index for index, text in spec.tokens.items()} | {t.content: t.id for t in spec.added_tokens}
+    ids = spec.ids_by_token()
     new = (token.content for token in tokens if token.content not in ids)
     ids |= {text: index for index, text in enumerate(new, spec.vocab_size)}
     return [replace(token, id=ids[token.content]) for token in tokens]

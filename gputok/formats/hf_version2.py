@@ -9,23 +9,24 @@
 | Unicode 9 for normalisation | Unicode 17 |
 
 The piece normaliser rewrites the text between added tokens, just before the pre-tokenizers.
-`hf_steps` and `hf_templates` read patterns and templates in either spelling; the rest is here.
+`hf_steps` reads patterns and templates in either spelling; the rest is here.
 """
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from gputok import spec
 from gputok.errors import UnsupportedError
 from gputok.formats.checks import char_field, field
-from gputok.formats.hf_steps import components, strip_steps
+from gputok.formats.hf_steps import PARTS, components, read_parts, strip_steps
 from gputok.spec import AddedToken, DecoderStep, Pattern, Spec, Split, Step
 
 _NO_LIMIT = 1 << 31  # More characters than any word can have.
 
 
-def is_version2(root: dict[str, Any]) -> bool:
+def is_version2(root: Mapping[str, Any]) -> bool:
     if (version := root.get("version")) not in (None, "1.0", "2.0"):
         raise UnsupportedError(
             f"This tokenizer.json has version {version!r:.40}, and gputok reads 1.0 and 2.0. Upgrade."
@@ -42,35 +43,41 @@ def fill_split_defaults(pre_tokenizer: Any) -> None:
         node |= {key: value for key, value in defaults.get(node["type"], {}).items() if node.get(key) is None}
 
 
-def fill_defaults(root: dict[str, Any]) -> None:
-    """Writes in the fields that version 2.0 may leave out and version 1.0 may not."""
-    fill_split_defaults(root.get("pre_tokenizer"))
-    model = field(root, "model", dict)
-    if model.get("type") == "WordPiece" and model.get("max_input_chars_per_word") is None:
-        model["max_input_chars_per_word"] = _NO_LIMIT
+def model_node(node: dict[str, Any]) -> dict[str, Any]:
+    """A model as version 1.0 would say it."""
+    if node.get("type") == "WordPiece" and node.get("max_input_chars_per_word") is None:
+        return node | {"max_input_chars_per_word": _NO_LIMIT}
+    # A byte-level model reads bytes already, and has no fallback to them.
+    return node | {"byte_fallback": False} if is_byte_level(node) else node
 
 
-def with_version2_parts(read: Spec, root: dict[str, Any]) -> Spec:
-    """Adds to `read` what only version 2.0 has."""
+def is_byte_level(node: dict[str, Any]) -> bool:
+    return "merges" in node and bool(field(node, "byte_level", bool, False))
+
+
+def roles(root: dict[str, Any]) -> tuple[tuple[str, str], ...]:
+    named = field(root, "role_to_token", dict, {})
+    return tuple((role, field(named, role, str)) for role in named)
+
+
+def with_steps(read: Spec) -> Spec:
+    """With the steps that `read.parts` means in version 2.0."""
     _refuse_overlaps(read.added_tokens)
-    steps, decoder, model = read.pre_tokenizers, read.decoder, read.model
-    if (node := field(root, "piece_normalizer", dict, None)) is not None:
+    parts = copy.deepcopy(dict(read.parts))
+    fill_split_defaults(parts.get("pre_tokenizer"))
+    read = read.changed(**read_parts({name: parts.get(name) for name in PARTS}))
+    steps, decoder = read.pre_tokenizers, read.decoder
+    if (node := field(parts, "piece_normalizer", dict, None)) is not None:
         steps = (*_piece_normalizer_steps(node, read), *steps)
-    if isinstance(model, spec.BpeModel) and field(root["model"], "byte_level", bool, False):
+    if parts["byte_level"]:
         steps += () if spec.ByteChars() in steps else (spec.ByteChars(),)
-        model = replace(model, byte_ids=None)  # It reads bytes already, and has no fallback to them.
         # Such a model decodes to its own bytes, whatever decoder the file names.
         plain = frozenset(t.content for t in read.added_tokens if t.content not in read.model.vocab)
         decoder = (DecoderStep("byte_level", (plain,)),)
-    named = field(root, "role_to_token", dict, {})
-    roles = tuple((role, field(named, role, str)) for role in named)
-    return replace(
-        read,
-        model=model,
+    return read.changed(
         normalizers=tuple(map(_with_newer_unicode, read.normalizers)),
         pre_tokenizers=tuple(map(_with_newer_unicode, steps)),
         decoder=decoder,
-        roles=read.roles + roles,
     )
 
 
@@ -151,7 +158,7 @@ def set_prefix_space(root: dict[str, Any], wanted: bool) -> bool:
     node = field(root, "piece_normalizer", dict, {})
     if node.get("type") == "Metaspace":
         node["prepend"] = ("first" if node.get("prepend") == "first" else "always") if wanted else "never"
-    elif node or field(root, "model", dict).get("byte_level"):
+    elif node or root["byte_level"]:
         root["piece_normalizer"] = {"type": "PrefixSpace"} if wanted else None
     else:
         return False

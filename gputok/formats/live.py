@@ -1,4 +1,4 @@
-"""Sources from other libraries' objects. They are only read, never asked to encode."""
+"""Specs from other libraries' objects. They are only read, never asked to encode."""
 
 import os
 import re
@@ -6,14 +6,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from gputok.errors import InvalidTypeError, InvalidValueError, NotFoundError, UnsupportedError
-from gputok.formats.checks import read_file
-from gputok.formats.editing import without_lengths
-from gputok.formats.settings import Settings, settings_from
-from gputok.formats.source import Source
+from gputok.formats.checks import check_ids, check_texts, read_file
+from gputok.formats.hf_json import without_padding_and_truncation
+from gputok.formats.settings import Loaded, Settings, settings_from
+from gputok.formats.source import read
 from gputok.formats.tiktoken_ranks import write_ranks
+from gputok.spec import Source
 
 
-def from_sentencepiece(model: Any) -> Source:
+def from_sentencepiece(model: object) -> Loaded:
     serialize = getattr(model, "serialized_model_proto", None) or getattr(model, "SerializeToString", None)
     if not serialize:
         raise InvalidTypeError(
@@ -24,10 +25,13 @@ def from_sentencepiece(model: Any) -> Source:
         [getattr(model, f"{end}_id")()] if getattr(model, f"_add_{end}", False) else []
         for end in ("bos", "eos")
     )
-    return Source("sentencepiece", serialize() or b"", "The SentencePiece model", before=before, after=after)
+    source = Source(
+        "sentencepiece", serialize() or b"", "The SentencePiece model", before=before, after=after
+    )
+    return Loaded(read(source))
 
 
-def from_tiktoken(encoding: Any, pattern: str | None, special_tokens: Mapping[str, int] | None) -> Source:
+def from_tiktoken(encoding: Any, pattern: str | None, special_tokens: Mapping[str, int] | None) -> Loaded:
     if isinstance(encoding, str) and re.fullmatch(r"[\w-]+", encoding) and not os.path.isfile(encoding):
         encoding = _encoding_named(encoding)
     if hasattr(encoding, "_mergeable_ranks"):
@@ -44,7 +48,9 @@ def from_tiktoken(encoding: Any, pattern: str | None, special_tokens: Mapping[st
         raise InvalidValueError(f"{name}: a rank file does not hold its split pattern. Pass pattern=.")
     if not isinstance(special_tokens, Mapping | None):
         raise InvalidTypeError("special_tokens must map each token to its id.")
-    return Source("tiktoken", data, name, pattern=pattern, special_tokens=dict(special_tokens or {}))
+    check_texts(special_tokens := dict(special_tokens or {}))
+    check_ids(special_tokens.values())
+    return Loaded(read(Source("tiktoken", data, name, pattern=pattern, special_tokens=special_tokens)))
 
 
 def _encoding_named(name: str) -> Any:
@@ -65,9 +71,13 @@ def _encoding_named(name: str) -> Any:
         ) from error
 
 
-def from_transformers(tokenizer: Any) -> tuple[Source, Settings]:
+def from_transformers(tokenizer: Any) -> Loaded:
     name, backend = type(tokenizer).__name__, getattr(tokenizer, "backend_tokenizer", tokenizer)
     if not hasattr(backend, "to_str"):
+        if type(backend).__module__.partition(".")[0] == "tokenizers":
+            raise UnsupportedError(
+                f"This {name} cannot be written out. Pass the Tokenizer that it came from."
+            )
         if hasattr(tokenizer, "get_vocab"):
             raise UnsupportedError(f"{name} is not backed by tokenizers: its rules are Python code.")
         raise InvalidTypeError(f"Expected a transformers or tokenizers tokenizer, not {name}.")
@@ -75,12 +85,13 @@ def from_transformers(tokenizer: Any) -> tuple[Source, Settings]:
         data = backend.to_str().encode()
     except Exception as error:  # tokenizers raises nothing more specific.
         raise UnsupportedError(f"{name} has a component written in Python: {error}") from error
-    config, source = config_from(tokenizer), Source("tokenizers", data, name, exact_floats=True)
     if backend.truncation or backend.padding:  # transformers leaves its last call's there.
-        source = without_lengths(source)
-    if backend is tokenizer:
-        config["split_special_tokens"] = getattr(backend, "encode_special_tokens", None)
-    return source, settings_from(config)
+        data = without_padding_and_truncation(data)
+    config, spec = config_from(tokenizer), read(Source("tokenizers", data, name, exact_floats=True))
+    if backend is not tokenizer:
+        return Loaded(spec, settings_from(config), {})
+    splits = getattr(backend, "encode_special_tokens", None)
+    return Loaded(spec, settings_from(config | {"split_special_tokens": splits}))
 
 
 def config_from(tokenizer: Any) -> dict[str, Any]:

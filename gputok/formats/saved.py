@@ -1,4 +1,11 @@
-"""What `save_pretrained` writes: transformers' layout, with our own record in the config."""
+"""What is stored of a tokenizer: saved folders and pickles.
+
+Both hold the spec as `source.write` gives it: a file that its own library reads, and a record of what
+that file has no place for. A folder has transformers' layout, with the record in its config.
+
+Version 2 added tekken files and replaced parts. Version 3 added Kimi's ranks, `implied_specials`, and
+the settings for chat.
+"""
 
 import contextlib
 import json
@@ -7,26 +14,23 @@ from typing import Any
 
 from gputok.errors import FormatError, NotFoundError, StorageError, UnsupportedError
 from gputok.files import atomic_writer
-from gputok.formats.checks import field
+from gputok.formats import edits
+from gputok.formats.checks import check_texts, field
 from gputok.formats.classes import GENERIC
 from gputok.formats.declared import DECODER
-from gputok.formats.editing import token_entry
+from gputok.formats.hf_json import TokenizerJson, token_entry
 from gputok.formats.hub import Folder
-from gputok.formats.settings import ROLES, Settings, config_of, settings_from
-from gputok.formats.source import STORAGE_VERSION, Source
-from gputok.spec import Spec
+from gputok.formats.settings import ROLES, Loaded, Settings, config_of, settings_from
+from gputok.formats.source import FORMATS, format_of, read, record_of, write
+from gputok.spec import HostFunction, Source, Spec
 
-JSON, CONFIG, SPECIALS = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
+VERSION = 3
+JSON, CONFIG, SPECIALS = TokenizerJson.file_name, "tokenizer_config.json", "special_tokens_map.json"
 TEMPLATE, NAMED_TEMPLATES = "chat_template.jinja", "additional_chat_templates/*.jinja"
-TEKKEN, FINDS_SPECIALS = "tekken.json", "finds_special_tokens"
-_FILES = {
-    "tokenizers": JSON,
-    "sentencepiece": "tokenizer.model",
-    "tiktoken": "tokenizer.tiktoken",
-    "tekken": TEKKEN,
-}
-_SOURCE_FIELDS: dict[str, Any] = {
+FINDS_SPECIALS = "finds_special_tokens"
+_RECORD_FIELDS: dict[str, Any] = {
     "exact_floats": bool,
+    "implied_specials": list,
     "before": list,
     "after": list,
     "pattern": str,
@@ -37,28 +41,53 @@ _SOURCE_FIELDS: dict[str, Any] = {
 }
 
 
+def pickled(spec: Spec, settings: Settings) -> dict[str, Any]:
+    source = write(spec)
+    return {
+        "version": VERSION,
+        "data": source.data,
+        "source": record_of(source),
+        "normalizer_function": spec.host_function and spec.host_function.function,
+        "config": dict(spec.config),
+        "settings": settings._asdict(),
+    }
+
+
+def unpickled(state: dict[str, Any]) -> Loaded:
+    if state["version"] > VERSION:
+        raise UnsupportedError(
+            f"This tokenizer was pickled in format {state['version']}, by a newer gputok. Upgrade."
+        )
+    spec = edits.with_config(read(Source(data=state["data"], **state["source"])), state.get("config", {}))
+    if (function := state.get("normalizer_function")) is not None:
+        spec = edits.with_function(spec, HostFunction(function))
+    return Loaded(spec, Settings(**state["settings"]), {})
+
+
 def saved_source(folder: Folder, config: dict[str, Any], found_json: bytes | None) -> Source | None:
     """None unless we saved it. transformers keeps our record when it saves another `tokenizer.json`."""
     if (saved := field(config, "gputok", dict, None)) is None:
         return None
-    if (version := field(saved, "version", int)) > STORAGE_VERSION:
+    if (version := field(saved, "version", int)) > VERSION:
         raise UnsupportedError(f"It was saved in format {version}, by a newer gputok. Upgrade.")
-    settings, size = field(saved, "source", dict), field(saved, "size", int)
-    if (name := _FILES.get(field(settings, "kind", str))) is None:
-        raise FormatError(f"It names an unknown kind of tokenizer, {settings['kind']!r}.")
+    record, size = field(saved, "source", dict), field(saved, "size", int)
+    if (kind := field(record, "kind", str)) not in FORMATS:
+        raise FormatError(f"It names an unknown kind of tokenizer, {kind!r}.")
+    name = FORMATS[kind].file_name
     if found_json is not None and (name, size) != (JSON, len(found_json)):
         return None
     if (data := found_json or folder.read([name]).get(name)) is None:
         raise NotFoundError(f"{folder.name}/{name}: no such file.")
-    if settings["kind"] == "tiktoken" and len(data) < size:
+    if len(data) < size and FORMATS[kind].can_end_early:
         raise FormatError(f"{name} is truncated.")
-    fields = {key: field(settings, key, kind, kind()) for key, kind in _SOURCE_FIELDS.items()}
-    return Source(settings["kind"], data, f"{folder.name}/{name}", **fields)
+    fields = {key: field(record, key, type_, type_()) for key, type_ in _RECORD_FIELDS.items()}
+    check_texts([*fields["implied_specials"], *fields["plain_tokens"]])
+    return Source(kind, data, f"{folder.name}/{name}", **fields)
 
 
 def _config(source: Source, spec: Spec, settings: Settings) -> dict[str, Any]:
     """The config that the source came with, rewritten only where the tokenizer now differs from it."""
-    config, now = dict(source.config), config_of(settings)
+    config, now = dict(spec.config), config_of(settings)
     then = config_of(settings_from(config))
     config |= {key: value for key, value in now.items() if key not in config or then.get(key) != value}
     config |= dict.fromkeys(then.keys() - now.keys())
@@ -66,21 +95,21 @@ def _config(source: Source, spec: Spec, settings: Settings) -> dict[str, Any]:
         listed = {entry.get("content"): entry for entry in field(config, DECODER, dict, {}).values()}
         entries = [listed.get(token.content, {}) | token_entry(token) for token in spec.added_tokens]
         config[DECODER] = {str(entry.pop("id")): entry for entry in entries}
-    if source.kind != "tokenizers":
+    if not format_of(spec).holds_template:
         config |= {"add_bos_token": bool(source.before), "add_eos_token": bool(source.after)}
     elif "tokenizer_class" not in config:
         named = [now[role] for role in ROLES]
         extras = [t.content for t in spec.added_tokens if t.special and t.content not in named]
         config = {"additional_special_tokens": extras, "tokenizer_class": GENERIC.name} | config
-    record = {"version": source.version, "source": source.settings(), "size": len(source.data)}
+    record = {"version": VERSION, "source": record_of(source), "size": len(source.data)}
     if settings.split_special_tokens is False:  # In a config, that only means "as the reference does".
         record[FINDS_SPECIALS] = True
     return config | {"gputok": record}
 
 
-def write_folder(path: Path, source: Source, spec: Spec, settings: Settings) -> list[Path]:
+def write_folder(path: Path, spec: Spec, settings: Settings) -> list[Path]:
     """Each file appears whole or not at all, and the config, which names the other, comes last."""
-    if source.normalizer_function:
+    if spec.host_function:
         raise UnsupportedError(
             "A normaliser that is a Python function cannot be saved. Save the tokenizer without it, "
             "and call with_pipeline after loading."
@@ -90,7 +119,8 @@ def write_folder(path: Path, source: Source, spec: Spec, settings: Settings) -> 
             "A chat template that is a Python function cannot be saved. Set chat_template to a string or "
             "None first, and assign the function again after loading."
         )
-    if source.kind != "tokenizers" and (path / JSON).exists():
+    source, file_name = write(spec), format_of(spec).file_name
+    if file_name != JSON and (path / JSON).exists():
         raise StorageError(f"{path} has a {JSON}, which every loader would prefer. Use another folder.")
     config = _config(source, spec, settings)
     tokens = {
@@ -104,7 +134,7 @@ def write_folder(path: Path, source: Source, spec: Spec, settings: Settings) -> 
     elif settings.chat_template:
         stale = [*path.glob(TEMPLATE), *path.glob(NAMED_TEMPLATES)]
     files = {
-        _FILES[source.kind]: source.data,
+        file_name: source.data,
         **{name: text.encode() for name, text in outranking.items() if (path / name).exists()},
         CONFIG: json.dumps(config, indent=2).encode(),
     }

@@ -1,124 +1,38 @@
-"""What a tokenizer was made from: enough to build it again, to pickle it and to save it."""
+"""From a file to a `Spec`, and back."""
 
+import dataclasses
 import hashlib
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from types import CodeType
-from typing import Any, Literal
+import weakref
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
 
 from gputok.errors import FormatError
-from gputok.formats.checks import BOM, check_ids, naming, reject_stand_ins
-from gputok.formats.hf_json import read_tokenizer_json
-from gputok.formats.hf_steps import read_parts
-from gputok.formats.sentencepiece_model import read_sentencepiece
-from gputok.formats.tekken import is_tekken, read_tekken
-from gputok.formats.tiktoken_ranks import is_rank_file, read_ranks, spec_of_ranks
+from gputok.formats.checks import BOM, naming, reject_stand_ins
+from gputok.formats.format import Format
+from gputok.formats.hf_json import TokenizerJson
+from gputok.formats.kimi import Kimi
+from gputok.formats.sentencepiece_model import SentencePiece
+from gputok.formats.tekken import Tekken, is_tekken
+from gputok.formats.tiktoken_ranks import Ranks, is_rank_file
 from gputok.garbage import collection_paused
-from gputok.spec import FIRST_TEXT, PREFIX_SPACE, SECOND_TEXT, ByteChars, HostFunction, Slot, Spec, Templates
-from gputok.structures.table_cache import spec_of
+from gputok.spec import Source, Spec
+from gputok.structures import table_cache
 
-STORAGE_VERSION = 2  # The newest format of saved folders and of pickles.
-_STORED_APART = "data", "name", "normalizer_function", "config"
-
-
-@dataclass(frozen=True)
-class Source:
-    kind: Literal["tokenizers", "sentencepiece", "tiktoken", "tekken"]
-    data: bytes
-    name: str = "The tokenizer"  # For errors only.
-    exact_floats: bool = False  # The JSON is a live object's, whose scores were parsed long ago.
-    # For the formats that have no template: the ids that go before and after each text.
-    before: Sequence[int] = ()
-    after: Sequence[int] = ()
-    # What a rank file does not hold. A tekken file has its pattern and its own special tokens.
-    pattern: str = ""
-    special_tokens: Mapping[str, int] = field(default_factory=dict)
-    plain_tokens: Sequence[str] = ()  # Those of `special_tokens` that are always matched.
-    add_prefix_space: bool = False
-    # For the formats that have no place for them: parts from `with_pipeline`, as in a tokenizer.json.
-    parts: Mapping[str, Any] = field(default_factory=dict)
-    normalizer_function: Callable[[Any], Any] | None = None  # It runs before any other normaliser.
-    # The config of the folder that it came from. It changes no id, and is kept to be saved again.
-    config: Mapping[str, Any] = field(default_factory=dict)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """An older pickle lacks the newer fields, which get their defaults."""
-        vars(self).update(vars(Source(**state)))
-
-    def read(self) -> Spec:
-        """From the cache, if an earlier process has read the same source."""
-        # The digest sorts the settings, but the order of the special tokens matters too.
-        return spec_of(len(self.data), lambda: self.digest() + json.dumps(self.settings()), self._parse)
-
-    def _parse(self) -> Spec:
-        with naming(self.name), collection_paused():
-            spec = self._with_parts(self._read_data())
-            check_ids([*self.before, *self.after])
-        if self.normalizer_function:
-            spec = replace(spec, normalizers=(HostFunction(self.normalizer_function), *spec.normalizers))
-        if not self.before and not self.after:
-            return spec
-        single, second = (
-            tuple(Slot(index, kind) for index in (*self.before, text, *self.after))
-            for kind, text in enumerate((FIRST_TEXT, SECOND_TEXT))
-        )
-        return replace(spec, templates=Templates(single, single + second))
-
-    def _read_data(self) -> Spec:
-        if self.kind == "tokenizers":
-            return read_tokenizer_json(self.data, self.exact_floats)
-        if self.kind == "sentencepiece":
-            return read_sentencepiece(self.data)
-        additions = self.special_tokens, self.plain_tokens, self.add_prefix_space
-        if self.kind == "tekken":
-            return read_tekken(self.data, *additions)
-        return spec_of_ranks(read_ranks(self.data), self.pattern, *additions)
-
-    def _with_parts(self, spec: Spec) -> Spec:
-        read = read_parts(self.parts)
-        if (
-            "normalizers" in read
-        ):  # What a SentencePiece model does to spaces stays, since its pieces need it.
-            read["normalizers"] += spec.normalizers
-        if "pre_tokenizers" in read:  # Ranks are of bytes, however the text is split.
-            steps = (*[PREFIX_SPACE] * self.add_prefix_space, *read["pre_tokenizers"])
-            read["pre_tokenizers"] = steps if ByteChars() in steps else (*steps, ByteChars())
-        return replace(spec, **read)
-
-    def settings(self) -> dict[str, Any]:
-        """The fields that are set, as JSON values, other than those that are stored apart."""
-        chosen = {key: value for key, value in vars(self).items() if key not in _STORED_APART and value}
-        return dict(json.loads(json.dumps(chosen)))
-
-    @property
-    def version(self) -> int:
-        """The oldest format of folder or pickle that holds it, so that older releases open what they can."""
-        return 2 if self.kind == "tekken" or self.parts or self.normalizer_function else 1
-
-    def digest(self) -> str:
-        """Stored in manifests and loader states, so it must never change for the same source."""
-        settings = json.dumps(self.settings(), sort_keys=True).encode()
-        function = _function_identity(self.normalizer_function) if self.normalizer_function else ""
-        return hashlib.sha256(settings + function.encode() + self.data).hexdigest()
+FORMATS: Mapping[str, Format] = {
+    "tokenizers": TokenizerJson(),
+    "sentencepiece": SentencePiece(),
+    "tiktoken": Ranks(),
+    "tekken": Tekken(),
+    "kimi": Kimi(),
+}
+_written: weakref.WeakKeyDictionary[Spec, Source] = weakref.WeakKeyDictionary()
 
 
-def _function_identity(function: Any) -> str:
-    """Its name and its code, which are the same in every process. The values that it reads are left out."""
-    function = getattr(function, "func", function)  # For functools.partial.
-    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-    name = getattr(function, "__qualname__", type(function).__qualname__)
-    return name + (_code_identity(code) if code else "")
-
-
-def _code_identity(code: CodeType) -> str:
-    def constant(value: Any) -> Any:
-        if isinstance(value, frozenset):  # Its order changes from one process to the next.
-            return sorted(map(repr, value))
-        return _code_identity(value) if isinstance(value, CodeType) else value
-
-    return repr((code.co_code, code.co_names, list(map(constant, code.co_consts))))
+def format_of(spec: Spec) -> Format:
+    return FORMATS[spec.source.kind]
 
 
 def source_of(data: bytes, name: str) -> Source:
@@ -134,3 +48,41 @@ def source_of(data: bytes, name: str) -> Source:
     if not is_json:
         return Source("sentencepiece", data, name)
     return Source("tekken" if is_tekken(data) else "tokenizers", data, name)
+
+
+def read(source: Source) -> Spec:
+    """From the cache, if an earlier process has read the same source."""
+
+    def parse() -> Spec:
+        with naming(source.name), collection_paused():
+            spec = FORMATS[source.kind].read(source).changed(source=Spec.source)  # The cache needs no copy.
+        return marked_special(spec, source.implied_specials, True)
+
+    def identify() -> str:
+        return json.dumps(record_of(source)) + hashlib.sha256(source.data).hexdigest()
+
+    spec = table_cache.spec_of(len(source.data), identify, parse)
+    return table_cache.derived(spec.changed(source=source), spec)
+
+
+def write(spec: Spec) -> Source:
+    """A source that reads as `spec`, in the format that it came in, less any Python function."""
+    if not spec.is_edited:
+        return spec.source
+    if spec not in _written:
+        with naming(spec.source.name), collection_paused():
+            _written[spec] = format_of(spec).write(marked_special(spec, spec.source.implied_specials, False))
+    return _written[spec]
+
+
+def marked_special(spec: Spec, contents: Collection[str], special: bool) -> Spec:
+    if not contents:
+        return spec
+    tokens = (replace(t, special=special) if t.content in contents else t for t in spec.added_tokens)
+    return spec.changed(added_tokens=tuple(tokens), vocab_size=spec.vocab_size)
+
+
+def record_of(source: Source) -> dict[str, Any]:
+    """What is stored beside the file: the fields that are set, as JSON values."""
+    names = (field.name for field in dataclasses.fields(source) if field.name not in ("data", "name"))
+    return dict(json.loads(json.dumps({name: value for name in names if (value := getattr(source, name))})))

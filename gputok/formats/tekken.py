@@ -5,14 +5,13 @@
 
 import binascii
 import re
-from collections.abc import Collection, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
 
 from gputok.errors import FormatError
 from gputok.formats.checks import check_ids, field, parse_json
-from gputok.formats.tiktoken_ranks import spec_of_ranks
-from gputok.spec import Spec
+from gputok.formats.tiktoken_ranks import Ranks, spec_of_ranks
+from gputok.spec import Source, Spec
 
 # Files up to version 7 need not list their special tokens, and then have these.
 _LAST_VERSION_WITHOUT_A_LIST = 7
@@ -29,13 +28,16 @@ def is_tekken(data: bytes) -> bool:
     return b'"default_num_special_tokens"' in data and bool(re.search(rb'"token_bytes"\s*:\s*"', data))
 
 
-def read_tekken(
-    data: bytes, added: Mapping[str, int], plain_tokens: Collection[str], add_prefix_space: bool
-) -> Spec:
-    """`added` are tokens that gputok put after the file's own."""
-    ranks, pattern, specials = tekken_parts(data)
-    spec = spec_of_ranks(ranks, pattern, {**specials, **added}, plain_tokens, add_prefix_space)
-    return replace(spec, roles=tuple((role, text) for role, text in _ROLES.items() if text in specials))
+class Tekken(Ranks):
+    file_name, can_end_early = "tekken.json", False
+
+    def read_model(self, source: Source) -> Spec:
+        ranks, pattern, specials = tekken_parts(source.data)
+        roles = tuple((role, text) for role, text in _ROLES.items() if text in specials)
+        return spec_of_ranks(ranks, pattern, specials, source).changed(roles=roles)
+
+    def own_tokens(self, source: Source) -> Mapping[str, int]:
+        return tekken_parts(source.data)[2]
 
 
 def tekken_parts(data: bytes) -> tuple[dict[bytes, int], str, dict[str, int]]:

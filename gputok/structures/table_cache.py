@@ -1,7 +1,8 @@
 """Keeps a tokenizer's spec and tables on disk, so that the next process neither parses nor builds them.
 
-A file's key is the hash of the tokenizer's source, and that of all the package's own files: any of
-them may have had a hand in a table.
+A file's key is the hash of the tokenizer's source, the edits made since, and the hash of all the
+package's own files: any of them may have had a hand in a table. A spec that holds a user's function
+has no key, since that may do something else tomorrow.
 """
 
 import contextlib
@@ -40,29 +41,32 @@ def spec_of(size: int, identify: Callable[[], str], parse: Callable[[], Spec]) -
         return spec
 
     key = _builders() + identify()
-    spec, is_data = _fetch(cache.Entry("spec", "tables", key), measured, ())
-    if is_data:  # A spec that holds a user's function may do something else tomorrow.
-        _keys[spec] = key
+    spec = _fetch(cache.Entry("spec", "tables", key), measured, ())
+    _keys[spec] = key
+    return spec
+
+
+def derived(spec: Spec, original: Spec, edit: str = "") -> Spec:
+    """Gives `spec` a key if `original` has one. `edit` says all that makes their tables differ."""
+    if key := _keys.get(original):
+        _keys[spec] = key + edit
     return spec
 
 
 def tables_of(spec: Spec, name: str, build: Callable[[], Value], known: Sequence[Any] = ()) -> Value:
     """What `build` makes of a spec, from which alone it must follow. `known` is as for `packing.pack`."""
     key = _keys.get(spec)
-    return _fetch(cache.Entry(name, "tables", key + name), build, known)[0] if key else build()
+    return _fetch(cache.Entry(name, "tables", key + name), build, known) if key else build()
 
 
-def _fetch(entry: cache.Entry, build: Callable[[], Value], known: Sequence[Any]) -> tuple[Value, bool]:
-    """The value, and whether it is one that can be stored."""
+def _fetch(entry: cache.Entry, build: Callable[[], Value], known: Sequence[Any]) -> Value:
     if stored := entry.read():
         with contextlib.suppress(packing.UnpackableError):
-            return packing.unpack(stored, known), True
+            return packing.unpack(stored, known)
     value = build()
-    try:
+    with contextlib.suppress(packing.UnpackableError):
         entry.write(packing.pack(value, known), _most_bytes())
-    except packing.UnpackableError:
-        return value, False
-    return value, True
+    return value
 
 
 def _most_bytes() -> int:

@@ -7,8 +7,10 @@ from typing import Any
 
 from gputok.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from gputok.formats import hf_steps
-from gputok.formats.checks import check_texts, parse_json
+from gputok.formats.checks import check_texts
+from gputok.formats.hf_version2 import is_version2
 from gputok.formats.settings import ROLES, Settings
+from gputok.formats.source import format_of
 from gputok.spec import AddedToken, BpeModel, ByteChars, Prepend, Step
 from gputok.tokenizer import Tokenizer
 from gputok.training.merging import Learnt
@@ -113,14 +115,13 @@ class Recipe:
 
 
 def recipe_like(like: Tokenizer) -> Recipe:
-    spec, source = like._vocabulary.spec, like._source
+    spec = like._vocabulary.spec
     if not isinstance(spec.model, BpeModel):
         kind = like.model_details()["model_type"]
         raise InvalidValueError(f"like must be a BPE tokenizer, and this is a {kind} one.")
-    if source.normalizer_function:
+    if spec.host_function:
         raise UnsupportedError("like has a normaliser written in Python. Apply it to the texts instead.")
-    root = parse_json(source.data) if source.kind == "tokenizers" else None
-    is_version1 = root is not None and root.get("version") in (None, "1.0")
+    is_version1 = format_of(spec).holds_template and not is_version2(spec.parts)
     names = dict(spec.tokens) | {token.id: token.content for token in spec.added_tokens}
     used = [slot.id for slot in (*spec.templates.single, *spec.templates.pair) if slot.id >= 0]
     if missing := [index for index in used if index not in names]:
@@ -128,7 +129,7 @@ def recipe_like(like: Tokenizer) -> Recipe:
             f"The template of like has the id {missing[0]}, which is not in its vocabulary."
         )
     return Recipe(
-        parts={name: root.get(name) for name in _PARTS} if root and is_version1 else parts_of(spec, names),
+        parts={name: spec.parts.get(name) for name in _PARTS} if is_version1 else parts_of(spec, names),
         model=replace(spec.model, vocab={}, merges=[]),
         specials=sorted((token for token in spec.added_tokens if token.special), key=lambda token: token.id),
         template_tokens={index: names[index] for index in used},

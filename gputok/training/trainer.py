@@ -9,9 +9,11 @@ from gputok.backends.cpu.program import Launcher
 from gputok.backends.devices import resolve_device
 from gputok.backends.request import BadText
 from gputok.errors import InvalidTypeError, InvalidValueError, UnsupportedError, check_count
-from gputok.formats.source import Source
+from gputok.formats.settings import Loaded
+from gputok.formats.source import read
 from gputok.limits import MAX_TOKEN_BYTES, MAX_TOKEN_ID
 from gputok.runtime import threads
+from gputok.spec import Source
 from gputok.tokenizer import Tokenizer
 from gputok.training import counting
 from gputok.training.alphabet import encode_pieces, spell_out
@@ -70,7 +72,7 @@ def train(
     _warn_of_surprises(learnt, first, sizes["vocab_size"], min_frequency)
     source = Source("tokenizers", last.tokenizer_json(learnt), "The trained tokenizer")
     del learnt  # Loading makes its own copy.
-    return Tokenizer._load(source, last.settings, device, {})
+    return Tokenizer._load(Loaded(read(source), last.settings), device, {})
 
 
 def _stage_sizes(vocab_size: Any, superwords_from: Any) -> dict[str, int]:

@@ -78,7 +78,6 @@ def test_ranks(tmp_path):
     expected = [encoding.encode_ordinary(normalizers.NFD().normalize_str(text)) for text in TEXTS]
     for tok in copies(changed, tmp_path):
         assert tok.encode_batch(TEXTS).tolist() == expected
-    assert json.loads((tmp_path / "tokenizer_config.json").read_text())["gputok"]["version"] == 2
 
 
 @pytest.mark.parametrize(

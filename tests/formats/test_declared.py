@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import pickle
 import random
 
 import pytest
@@ -90,8 +91,7 @@ def assert_like_transformers(ours, theirs, texts=TEXTS):
         token.id: [getattr(token, flag) for flag in FLAGS] for token in ours._vocabulary.spec.added_tokens
     }
     assert added == {k: [getattr(t, flag) for flag in FLAGS] for k, t in theirs.added_tokens_decoder.items()}
-    for role in ROLES:  # Where the config names no unk, gputok takes the model's.
-        assert getattr(ours, role) == getattr(theirs, role) or (role, theirs.unk_token) == ("unk_token", None)
+    assert [getattr(ours, role) for role in ROLES] == [getattr(theirs, role) for role in ROLES]
     assert (ours.padding_side, ours.model_max_length or int(1e30)) == (
         theirs.padding_side,
         theirs.model_max_length,
@@ -111,7 +111,7 @@ def test_random_configs(seed, tmp_path):
     assert_like_transformers(again, their_again)
     assert type(their_again) is type(theirs)
     assert their_again.special_tokens_map.items() >= theirs.special_tokens_map.items()
-    assert {*their_again.all_special_tokens, ours.unk_token} == {*theirs.all_special_tokens, ours.unk_token}
+    assert set(their_again.all_special_tokens) == set(theirs.all_special_tokens)
 
 
 def test_new_tokens_are_numbered_in_transformers_order(tmp_path):
@@ -123,15 +123,19 @@ def test_new_tokens_are_numbered_in_transformers_order(tmp_path):
     assert tok.pad_token_id == size + 1
 
 
-def test_a_class_default_leaves_the_files_own_token_alone(tmp_path):
+def test_a_role_from_the_class_makes_a_token_special(tmp_path):
     """Gemma 3's <mask> is such a token. Its fingerprint, which stored corpora hold, must not change."""
     reference = trained.reference("bert")
     reference.add_tokens(["<|endoftext|>"])
     reference.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     tok = Tokenizer.from_pretrained(tmp_path)
-    assert tok.eos_token == "<|endoftext|>"
-    assert tok.fingerprint == Tokenizer.from_file(tmp_path / "tokenizer.json").fingerprint
+    plain, theirs = Tokenizer.from_file(tmp_path / "tokenizer.json"), AutoTokenizer.from_pretrained(tmp_path)
+    tok.save_pretrained(tmp_path / "again")
+    for twin in (tok, pickle.loads(pickle.dumps(tok)), Tokenizer.from_pretrained(tmp_path / "again")):
+        assert twin.decode([twin.eos_token_id], True) == theirs.decode([theirs.eos_token_id], True) == ""
+        assert twin.fingerprint == plain.fingerprint
+        assert twin.with_tokens(["fresh"]).fingerprint == plain.with_tokens(["fresh"]).fingerprint
 
 
 @pytest.mark.parametrize("seed", seeds(10))

@@ -14,7 +14,6 @@ from transformers import AutoTokenizer
 from gputok import GputokError, Tokenizer, UnsupportedError
 from gputok.formats import generate
 from gputok.formats.classes import TABLE
-from gputok.formats.source import Source
 from tests import trained
 from tests.formats.test_declared import assert_like_transformers
 from tests.texts import sentences
@@ -149,14 +148,51 @@ def test_a_class_that_cannot_be_converted_names_the_way_out(tmp_path, monkeypatc
     assert tok.encode("a<pad>")[-1] == tok.pad_token_id == len(trained.load("spm unigram"))
 
 
-def test_remote_code_is_never_run(tmp_path):
-    config = {"tokenizer_class": "OwnTokenizer", "auto_map": {"AutoTokenizer": ["own.OwnTokenizer", None]}}
-    files = {"tokenizer.model": trained.source("spm bpe"), "own.py": b"raise SystemExit('it ran')"}
-    with pytest.warns(UserWarning, match="code gputok does not run"):
-        tok = Tokenizer.from_pretrained(
-            write_folder(tmp_path, config, **files), use_fast=False, trust_remote_code=True
-        )
-    assert tok.encode("the end") == trained.load("spm bpe").encode("the end")
+@pytest.mark.parametrize("name", ["OwnTokenizer", "LlamaTokenizer", "BertTokenizer"])
+def test_remote_code_is_refused_unless_a_tokenizer_json_says_it_all(name, tmp_path):
+    config = {"tokenizer_class": name, "auto_map": {"AutoTokenizer": [f"own.{name}", None]}}
+    files = (
+        {"vocab.txt": b"[UNK]"} if name == "BertTokenizer" else {"tokenizer.model": trained.source("spm bpe")}
+    )
+    write_folder(tmp_path, config, **files, **{"own.py": b"raise SystemExit('it ran')"})
+    with pytest.raises(UnsupportedError, match=f"{name} is remote code.*from_file"):
+        Tokenizer.from_pretrained(tmp_path, use_fast=False, trust_remote_code=True)
+    (tmp_path / "tokenizer.json").write_bytes(trained.source("gpt2"))
+    assert Tokenizer.from_pretrained(tmp_path).encode("the end") == trained.load("gpt2").encode("the end")
+
+
+def test_a_class_that_transformers_lacks_is_refused(tmp_path):
+    write_folder(
+        tmp_path, {"tokenizer_class": "OwnTokenizer"}, **{"tokenizer.model": trained.source("spm bpe")}
+    )
+    with pytest.raises(UnsupportedError, match="from_file"):
+        Tokenizer.from_pretrained(tmp_path)
+
+
+def test_the_chat_keys_of_a_config(tmp_path):
+    config = {"chat_control_tokens": [], "sanitize_control_tokens": True}
+    write_folder(tmp_path, config, **{"tokenizer.json": trained.source("gpt2")})
+    tok = Tokenizer.from_pretrained(tmp_path)
+    live = Tokenizer.from_transformers(AutoTokenizer.from_pretrained(tmp_path))
+    for twin in (tok, live, pickle.loads(pickle.dumps(tok))):
+        assert (twin.chat_control_tokens, twin._state[0].settings.sanitize_control_tokens) == ([], True)
+    live.chat_control_tokens = ("<think>",)
+    _, saved = live.save_pretrained(tmp_path / "again")
+    assert json.loads(saved.read_text()).items() >= (config | {"chat_control_tokens": ["<think>"]}).items()
+    with pytest.raises(GputokError, match="list of strings"):
+        live.chat_control_tokens = "<think>"
+
+
+def contents(messages, **_):
+    return [message["content"] for message in messages]
+
+
+def test_a_chat_template_that_is_a_function_pickles_but_is_not_saved(tmp_path):
+    tok = trained.load("gpt2", chat_template=contents)
+    assert pickle.loads(pickle.dumps(tok.with_tokens(["fresh"]))).chat_template is contents
+    with pytest.raises(UnsupportedError, match="function cannot be saved"):
+        tok.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 def test_bos_and_eos_for_a_model(tmp_path):
@@ -229,13 +265,6 @@ def test_the_table_of_classes_is_current():
     if not stored["made_by"].endswith(f" {transformers.__version__}"):
         pytest.skip("the table was made from another version of transformers")
     assert stored == json.loads(json.dumps(generate.make_table()))
-
-
-def test_an_old_pickle_of_a_source():
-    old = {"kind": "sentencepiece", "data": trained.source("spm bpe"), "name": "old", "before": [1]}
-    source = Source.__new__(Source)
-    source.__setstate__(old)
-    assert source == pickle.loads(pickle.dumps(source)) == Source(**old)
 
 
 @pytest.mark.parametrize(

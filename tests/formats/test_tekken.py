@@ -37,7 +37,7 @@ def test_every_way_to_load(tmp_path):
     for twin in (
         tok,
         Tokenizer.from_bytes(tekken(), "cpu"),
-        Tokenizer.from_pretrained(tmp_path, "cpu"),
+        Tokenizer.from_pretrained(tmp_path, "cpu", add_bos_token=False),
         Tokenizer.from_pretrained(tmp_path / "saved", "cpu"),
         pickle.loads(pickle.dumps(tok)),
     ):
@@ -50,7 +50,8 @@ def test_every_way_to_load(tmp_path):
             11,
         )
     assert (tmp_path / "saved/tekken.json").read_bytes() == tekken()
-    assert Tokenizer.from_pretrained(tmp_path, add_bos_token=True).encode("the") == [1, *tok.encode("the")]
+    folder = Tokenizer.from_pretrained(tmp_path)
+    assert (folder.encode("the"), folder.padding_side) == ([1, *tok.encode("the")], "left")
 
 
 def test_special_and_added_tokens():

@@ -6,7 +6,8 @@ import pytest
 from gputok import Tokenizer
 from gputok.compile import compiled
 from gputok.errors import InvalidValueError
-from gputok.formats.source import Source
+from gputok.formats.hf_json import TokenizerJson
+from gputok.formats.sentencepiece_model import SentencePiece
 from gputok.runtime import cache
 from gputok.structures import table_cache
 from tests import trained
@@ -24,7 +25,12 @@ def folder(tmp_path, monkeypatch):
 
 
 def forbid_building(monkeypatch):
-    for owner, name in ((Source, "_parse"), (compiled, "compile_pipeline"), (compiled, "find_cuts")):
+    for owner, name in (
+        (TokenizerJson, "read"),
+        (SentencePiece, "read"),
+        (compiled, "compile_pipeline"),
+        (compiled, "find_cuts"),
+    ):
         monkeypatch.setattr(owner, name, lambda *_, **__: pytest.fail("It was built again."))
 
 

@@ -1,22 +1,73 @@
-"""Writes a part of a pipeline into a `tokenizer.json`, in the spelling of that file's version.
+"""Spells a part of a pipeline as a `tokenizer.json` of a given version does.
 
 A part may come in either spelling, and gputok would read a mixture. No release of tokenizers would.
 """
 
+import copy
+from collections.abc import Mapping
 from typing import Any
 
 from gputok.errors import UnsupportedError
 from gputok.formats import hf_steps
-from gputok.formats.checks import field
-from gputok.formats.hf_steps import GPT2_PATTERN, PARTS, components
-from gputok.formats.hf_templates import templates
-from gputok.formats.hf_version2 import fill_split_defaults, is_version2
+from gputok.formats.checks import field, naming
+from gputok.formats.hf_steps import GPT2_PATTERN, PARTS, components, templates
+from gputok.formats.hf_version2 import fill_split_defaults, is_version2, set_prefix_space
 from gputok.patterns.parser import parse
 from gputok.spec import FIRST_TEXT, Pattern, Slot
 
 
-def set_part(root: dict[str, Any], name: str, part: dict[str, Any] | None) -> None:
-    """`name` is one of the PARTS."""
+def with_spelt_parts(parts: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A `Spec.parts` with the given PARTS in place of its own."""
+    root = dict(parts)
+    for name, part in given.items():
+        with naming(f"the new {name}"):
+            _set_part(root, name, copy.deepcopy(part))
+    return root
+
+
+def with_spelt_prefix_space(parts: Mapping[str, Any], wanted: bool) -> dict[str, Any]:
+    """A `Spec.parts` in which every component that has a say in the prefix space agrees."""
+    root = copy.deepcopy(dict(parts))
+    splitters = components(root.get("pre_tokenizer"), "pretokenizers")
+    takers = [node for node in splitters if node["type"] in ("ByteLevel", "Metaspace")]
+    prepends = any(node["type"] == "Prepend" for node in components(root.get("normalizer"), "normalizers"))
+    has_place = bool(takers) or (is_version2(root) and set_prefix_space(root, wanted))
+    if not has_place and wanted != prepends:
+        raise UnsupportedError("add_prefix_space needs a ByteLevel or a Metaspace pre-tokenizer.")
+    decoders = [n for n in components(root.get("decoder"), "decoders") if n["type"] == "Metaspace"]
+    processors = [
+        n for n in components(root.get("post_processor"), "processors") if n["type"] == "RobertaProcessing"
+    ]
+    for node in (*takers, *decoders, *processors):
+        if node["type"] == "Metaspace":
+            scheme = "first" if node.get("prepend_scheme") == "first" else "always"
+            node["prepend_scheme"] = scheme if wanted else "never"
+            node.pop("add_prefix_space", None)
+        else:
+            node["add_prefix_space"] = wanted
+    return root
+
+
+def template_part(before: Mapping[str, int], after: Mapping[str, int]) -> dict[str, Any]:
+    """The post-processor that puts these tokens around each text."""
+
+    def framed(text: str, kind: int) -> list[dict[str, Any]]:
+        first, last = (
+            [{"SpecialToken": {"id": t, "type_id": kind}} for t in side] for side in (before, after)
+        )
+        return [*first, {"Sequence": {"id": text, "type_id": kind}}, *last]
+
+    return {
+        "type": "TemplateProcessing",
+        "single": framed("A", 0),
+        "pair": framed("A", 0) + framed("B", 1),
+        "special_tokens": {
+            t: {"id": t, "ids": [index], "tokens": [t]} for t, index in {**before, **after}.items()
+        },
+    }
+
+
+def _set_part(root: dict[str, Any], name: str, part: dict[str, Any] | None) -> None:
     if name == "pre_tokenizer":
         fill_split_defaults(part)
     hf_steps.read_parts({name: part})  # Whatever is wrong with it is said before it is rewritten.
@@ -91,7 +142,7 @@ def _version2_pre_tokenizer(root: dict[str, Any], nodes: list[dict[str, Any]]) -
     for place, node in enumerate(nodes):
         rewrite: dict[str, Any] | None = None
         if node["type"] == "ByteLevel":
-            if place + 1 < len(nodes) or not field(root, "model", dict).get("byte_level"):
+            if place + 1 < len(nodes) or not root["byte_level"]:
                 raise UnsupportedError(
                     "In version 2.0, ByteLevel must come last, and needs a byte-level model."
                 )

@@ -1,12 +1,15 @@
 """Merges for formats that rank tokens rather than pairs."""
 
 from collections.abc import Mapping
+from itertools import chain
+
+import numpy as np
 
 from gputok.errors import UnsupportedError
 from gputok.limits import MAX_MERGES
 
 
-def merges_by_splitting(ids: Mapping[str, int], ranks: Mapping[str, int]) -> list[tuple[int, int, int, int]]:
+def merges_by_splitting(ids: Mapping[str, int], ranks: Mapping[str, int]) -> np.ndarray:
     """Any two neighbours that make a token merge, at that token's rank: "abc" is a+bc or ab+c."""
     find = ids.get
     merges = [
@@ -17,4 +20,4 @@ def merges_by_splitting(ids: Mapping[str, int], ranks: Mapping[str, int]) -> lis
     ]
     if len(merges) > MAX_MERGES:
         raise UnsupportedError(f"There are more than {MAX_MERGES:,} merges.")
-    return merges
+    return np.fromiter(chain.from_iterable(merges), np.int64, 4 * len(merges)).reshape(-1, 4)
