@@ -41,17 +41,19 @@ class Entry(NamedTuple):
         digits = hashlib.sha256(self.key.encode()).hexdigest()[:_KEY_DIGITS]
         return folder() / f"{self.name}-{digits}.{self.kind}"
 
-    def read(self) -> memoryview | None:
+    def read(self) -> bytes | None:
         try:
             with self.path.open("rb", buffering=0) as file:
-                stored = memoryview(file.read() if _trusted(os.fstat(file.fileno())) else b"")
+                if not _trusted(os.fstat(file.fileno())):
+                    return None
+                checksum, content = file.read(_CHECKSUM), file.read()
         except OSError:
             return None
-        if stored[:_CHECKSUM] != self._checksum(stored[_CHECKSUM:]):
+        if checksum != self._checksum(content):
             return None
         with contextlib.suppress(OSError):
             os.utime(self.path)  # Marks it as used.
-        return stored[_CHECKSUM:]
+        return content
 
     def write(self, content: bytes, most_bytes: int) -> None:
         """`most_bytes` is the limit for all files of this kind."""
@@ -64,7 +66,7 @@ class Entry(NamedTuple):
                 file.write(self._checksum(content))
                 file.write(content)
 
-    def _checksum(self, content: bytes | memoryview) -> bytes:
+    def _checksum(self, content: bytes) -> bytes:
         hasher = hashlib.sha256(self.key.encode())
         hasher.update(content)
         return hasher.digest()

@@ -82,4 +82,4 @@ def _builders() -> str:
     hasher, package = hashlib.sha256(), Path(__file__).parents[1]
     for path in sorted([*package.rglob("*.py"), *package.glob("unicode/*.xz")]):
         hasher.update(path.read_bytes())
-    return repr((VERSION, packing.VERSION, sys.version_info[:2], sys.byteorder, hasher.hexdigest()))
+    return repr((VERSION, sys.version_info[:2], sys.byteorder, hasher.hexdigest()))

@@ -56,3 +56,10 @@ def test_only_its_own_kind_of_file_is_deleted(folder):
 def test_a_file_over_the_limit_is_not_kept_and_displaces_nothing(folder):
     small, _ = written("small"), written("large", bytes(1000), room=500)
     assert list(folder.iterdir()) == [small.path]
+
+
+def test_with_no_home_folder_nothing_is_kept(monkeypatch):
+    for name in ("GPUTOK_CACHE", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(os.path, "expanduser", lambda path: path)  # What it does for an unknown user.
+    assert written("a").read() is None

@@ -3,8 +3,10 @@ import math
 import random
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 
 from gputok import spec
@@ -12,14 +14,14 @@ from gputok.models.model import BuiltModel
 from gputok.structures.packing import UnpackableError, pack, unpack
 from gputok.structures.tensors import table
 
-LEAVES = [None, True, 0, -7, 1 << 70, 0.1, -0.0, math.inf, "", "é\0🙂", "\ud800", '["tuple"]', b"\xff\0"]
+LEAVES = [None, True, 0, -7, (1 << 64) - 1, 0.1, -0.0, math.inf, "", "é\0🙂", '["tuple"]', b"\xff\0"]
 
 
 def drawn(rng, depth):
     if not depth:
         return rng.choice(LEAVES)
     size = rng.choice([0, 1, 3, 300] if depth == 1 else [0, 2])
-    if rng.random() < 0.5:  # Lists of one type are kept as columns.
+    if rng.random() < 0.5:  # Lists of one type are one message.
         items = [drawn(rng, depth - 1)] * size
     else:
         items = [drawn(rng, depth - 1) for _ in range(size)]
@@ -52,7 +54,7 @@ def test_tensors_keep_their_shapes_alignment_and_sharing():
 def test_known_objects_are_left_out():
     model, other = BuiltModel(table(range(100_000)), {}), BuiltModel(None, {})
     packed = pack([model, spec.Slot(3)], [model])
-    assert len(packed) < 200
+    assert len(packed) < 300
     assert unpack(packed, [other]) == [other, spec.Slot(3)]
 
 
@@ -60,7 +62,7 @@ def test_a_vocabulary_is_unpacked_when_it_is_first_read():
     vocab, unused = {f"t{k}": k for k in range(1000)}, [(k, 1, 2, 3) for k in range(1000)]
     model = unpack(pack(spec.BpeModel(vocab, np.ones((9, 4), np.int32), "t0", unused=unused)))
     assert isinstance(model, spec.BpeModel) and model.unk_token == "t0"
-    assert not {"vocab", "merges", "unused"} & vars(model).keys()
+    assert not {"vocab", "unused"} & vars(model).keys()
     assert model.vocab == vocab and model.vocab is model.vocab and model.merges.sum() == 36
     assert dataclasses.replace(model, unk_token=None).unused == unused
 
@@ -69,7 +71,9 @@ class Stranger(NamedTuple):
     value: int
 
 
-@pytest.mark.parametrize("value", [len, lambda: 0, Stranger(1), np.array([None]), spec.BpeModel, object()])
+@pytest.mark.parametrize(
+    "value", [len, 1 << 70, "\ud800", lambda: 0, Stranger(1), np.array([None]), spec.BpeModel, object()]
+)
 def test_only_data_is_packed(value):
     with pytest.raises(UnpackableError):
         pack([value])
@@ -77,6 +81,6 @@ def test_only_data_is_packed(value):
 
 @pytest.mark.parametrize("name", [b"os:system", b"gputok.spec:Mapping", b"this:s", b"gputok.spec:Gone"])
 def test_only_this_packages_records_are_unpacked(name):
-    outline = pack(spec.Slot(3))[8:].replace(b"gputok.spec:Slot", name)
+    outline = msgspec.msgpack.encode(["record", name.decode(), {}])
     with pytest.raises(UnpackableError):
-        unpack(len(outline).to_bytes(8, "little") + outline)
+        unpack(safetensors.numpy.save({"outline": np.frombuffer(outline, np.uint8)}))
