@@ -233,10 +233,14 @@ def _kinds(arguments):
     return tuple(map(type, arguments))
 
 
-def simulated(tok, **options):
-    """A twin of a tokenizer whose every call, however small, runs on the CUDA back end's PTX."""
-    twin = tok.to("cpu")
-    backend = CudaBackend(SimulatedGpu(**options), twin._encoder.backend, is_checked=False)
+def on_gpu(tok, gpu):
+    """A copy of a tokenizer whose every call, however small, takes the CUDA back end on this GPU."""
+    copy = tok.to("cpu")
+    backend = CudaBackend(gpu, copy._encoder.backend, is_checked=False)
     backend.host_weight = 0
-    twin._encoder = Encoder(backend, CPU)
-    return twin
+    copy._encoder = Encoder(backend, CPU)
+    return copy
+
+
+def simulated(tok, **options):
+    return on_gpu(tok, SimulatedGpu(**options))

@@ -21,7 +21,9 @@ def run(tmp_path, monkeypatch, capsys):
             "".join(json.dumps({"text": text}) + "\n" for text in sentences(99))
         )
         files = ["--tokenizer", str(tmp_path / "tokenizer"), "--texts", str(tmp_path / "texts.jsonl")]
-        monkeypatch.setattr(sys, "argv", ["gpu_model", *files, "--bytes", "30000", *flags])
+        monkeypatch.setattr(
+            sys, "argv", ["gpu_model", *files, "--bytes", "30000", "--host-bytes", "100000", *flags]
+        )
         return gpu_model.main(), capsys.readouterr().out
 
     return run
@@ -32,7 +34,10 @@ def run(tmp_path, monkeypatch, capsys):
 def test_json(run, family):
     failed, printed = run(family, "--json")
     figures = json.loads(printed)
-    assert list(figures) == ["exact", "gb_per_s", "batch_us", "launches", "scratch_per_byte"]
+    assert list(figures)[:5] == ["exact", "gb_per_s", "batch_us", "launches", "scratch_per_byte"]
+    for case in ("text", "offsets", "short_rows", "strings", "short_strings", "batch"):
+        assert figures[f"{case}_end_to_end_ms"] > figures[f"{case}_device_ms"]
+        assert figures[f"{case}_serial_ms"] <= figures[f"{case}_host_ms"]
     assert not failed
     assert all(value > 0 for value in figures.values())
 
@@ -41,4 +46,6 @@ def test_wrong_ids_are_reported_under_the_table(run, monkeypatch):
     monkeypatch.setattr(gpu_model, "reference_ids", lambda *_: [])
     failed, printed = run("gpt2")
     assert failed
-    assert all(words in printed for words in ("| look_up |", "ESTIMATES", "'exact': False"))
+    assert all(
+        words in printed for words in ("| look_up |", "| short_strings |", "ESTIMATES", "'exact': False")
+    )

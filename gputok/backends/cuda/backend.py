@@ -20,8 +20,8 @@ from gputok.backends.layout import Matrix
 from gputok.backends.request import BadText, Frame, Joined, Padding, Request, Tokens
 from gputok.errors import DeviceError, InvalidValueError
 from gputok.inputs import containers
-from gputok.inputs.packing import pack_rows
-from gputok.inputs.rows import HostRows
+from gputok.inputs.packing import pack_rows, pack_short_strings
+from gputok.inputs.rows import HostRows, rows_of_strings
 from gputok.inputs.text import Text, TrustedText
 
 # These sizes come from the GPU model, and have not been tuned on a GPU.
@@ -31,6 +31,8 @@ CHUNK_WEIGHT = 1 << 24  # Characters of strings, each of which may be several by
 # CPU's kernels encodes 50,000 characters meanwhile, and two threads twice that.
 HOST_WEIGHT = 1 << 16
 _UNSYNCED_WEIGHT = 1 << 22
+# So many strings, each under so many characters on average, are packed whole and then cut on the device.
+_MANY_ROWS, _SHORT_ROW = range(1 << 17, 1 << 22), 1 << 7
 
 
 class CudaBackend(Backend):
@@ -117,6 +119,16 @@ class CudaBackend(Backend):
         if isinstance(text, TrustedText) or text.device == self.device:
             return text
         return containers.host_rows(text.data, text.offsets)
+
+    def source_of_strings(self, texts: Sequence[object]) -> Source:
+        if len(texts) in _MANY_ROWS:
+            sample = [text for text in texts[:: len(texts) // 256 + 1] if isinstance(text, str)]
+            joined = "".join(text[: 4 * _SHORT_ROW] for text in sample)
+            capacity = 2 * len(texts) * (len(joined.encode(errors="replace")) // (len(sample) or 1) + 8)
+            is_short = sum(map(len, sample)) < _SHORT_ROW * len(sample)
+            if is_short and (packed := pack_short_strings(texts, capacity, self.gpu.pinned)):
+                return Text(*self.gpu.start_upload(packed)())
+        return rows_of_strings(texts)
 
     def fits_one_run(self, source: Source, request: Request) -> bool:
         if isinstance(source, HostRows):

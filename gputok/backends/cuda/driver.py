@@ -32,10 +32,6 @@ class Call:
         self._pointers = array("q", range(first, first + 8 * len(words), 8))
         self.address = self._pointers.buffer_info()[0]
 
-    def rebind(self, words: Sequence[int]) -> None:
-        """Gives the first arguments new values of the same types."""
-        self.words[: len(words)] = array("q", words)
-
     @functools.cached_property
     def node(self) -> Handle:
         """The same, as a graph takes it."""

@@ -5,6 +5,7 @@ Only this file and `driver` need a real GPU. The tests put a simulator behind bo
 
 import contextlib
 import functools
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -63,12 +64,11 @@ class Gpu:
             self._functions[kernel, signature] = function
         return driver.Call(function, launch.blocks, launch.threads, words)
 
-    def rebind(self, calls: Sequence[driver.Call], *arguments: object) -> None:
-        """Gives prepared calls new first arguments, of the same types. It is quicker than `prepare`."""
-        words: list[int] = []
-        flatten(arguments, words)
+    def rebind(self, calls: Sequence[driver.Call], *arguments: tuple[int | torch.Tensor, ...]) -> None:
+        """Quickly gives prepared calls new first arguments, which are flat tuples of the same types."""
+        words = array("q", [v if isinstance(v, int) else v.data_ptr() for part in arguments for v in part])
         for call in calls:
-            call.rebind(words)
+            call.words[: len(words)] = words
 
     def launch(self, launch: Launch) -> None:
         if launch.blocks:

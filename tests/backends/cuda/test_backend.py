@@ -12,8 +12,10 @@ import gputok
 from benchmarks.data import long_runs
 from benchmarks.ptx import assemble, find_ptxas
 from gputok import GputokError, Text
+from gputok.backends.cuda import backend as cuda_backend
 from gputok.backends.cuda import runner, workspace
 from gputok.backends.cuda.backend import HOST_WEIGHT
+from gputok.inputs import packing
 from gputok.limits import MAX_STREAM_BYTES
 from tests import trained
 from tests.conftest import needs_cuda
@@ -178,6 +180,17 @@ def test_the_scratch_of_a_call_that_cannot_run_again(family, most, monkeypatch):
     tok(text, **FIXED)
     ((_, space),) = tok._encoder.backend.plain.idle
     assert space.scratch_bytes < 1.1 * most * (len(text.data) + len(text))
+
+
+def test_very_many_short_strings_are_packed_in_blocks_and_sent_at_once(monkeypatch):
+    monkeypatch.setattr(cuda_backend, "_MANY_ROWS", range(50, 1000))
+    monkeypatch.setattr(packing, "_BLOCK_ROWS", 16)
+    tok, texts = on("simulated", trained.load("gpt2"), 3000), [*sentences(70), "", "é你🙂"]
+    assert tok.encode_batch(texts).tolist() == trained.load("gpt2").encode_batch(texts).tolist()
+    assert names(tok)[:2] == ["upload", "find_slices"]
+    for bad, error in ((None, TypeError), ("\udc00", ValueError)):
+        with pytest.raises(error, match="Row 40 "):
+            tok.encode_batch([*texts[:40], bad, *texts[40:]])
 
 
 def test_a_cuda_tokenizer_in_a_forked_process_names_the_fix():
