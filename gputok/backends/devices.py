@@ -7,12 +7,15 @@ import torch
 
 from gputok.backends.cpu.backend import CpuBackend
 from gputok.backends.cpu.collate import CpuCollator
+from gputok.backends.cpu.decode import CpuDecodeDriver
 from gputok.backends.cpu.program import Launcher
 from gputok.backends.cuda import checks
 from gputok.backends.cuda.absent import AbsentGpu
 from gputok.backends.cuda.backend import CudaBackend
 from gputok.backends.cuda.collate import CudaCollator
+from gputok.backends.cuda.decode import CudaDecodeDriver
 from gputok.backends.cuda.gpu import Gpu, gpu_at
+from gputok.backends.decoding import DecodeDriver
 from gputok.backends.interface import Backend, Collator
 from gputok.backends.request import Request
 from gputok.compile.compiled import Compiled
@@ -20,6 +23,7 @@ from gputok.errors import DeviceError, InvalidValueError
 from gputok.structures.tensors import CPU
 
 passes_check = checks.passes
+_CPU_DECODING = CpuDecodeDriver()
 
 
 def resolve_device(device: torch.device | str | int | None) -> torch.device:
@@ -63,6 +67,11 @@ def gpu_for(device: torch.device) -> Gpu | None:
 def collator_for(device: torch.device) -> Collator:
     gpu = gpu_for(device)
     return CudaCollator(gpu) if gpu else CpuCollator(Launcher())
+
+
+def decode_driver_for(backend: Backend | None) -> DecodeDriver:
+    """The CPU's, for None."""
+    return CudaDecodeDriver(backend, _CPU_DECODING) if isinstance(backend, CudaBackend) else _CPU_DECODING
 
 
 def backend_for(compiled: Compiled, device: torch.device) -> Backend:
