@@ -6,6 +6,7 @@ import hashlib
 import json
 import logging
 import pickle
+from collections.abc import Callable
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -23,6 +24,11 @@ def fingerprint(spec: Spec) -> str:
     record.pop("implied_specials", None)
     function = _name_and_code(normalizer.function) + _bound_values(normalizer.function) if normalizer else ""
     return hashlib.sha256((json.dumps(record, sort_keys=True) + function).encode() + written.data).hexdigest()
+
+
+def function_digest(function: Callable[..., object]) -> str:
+    """A hash of a function's name, its code and the values that it carries."""
+    return hashlib.sha256((_name_and_code(function) + _bound_values(function)).encode()).hexdigest()
 
 
 def _name_and_code(function: Any) -> str:

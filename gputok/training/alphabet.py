@@ -31,7 +31,7 @@ def read_symbols(item: int, text: Pieces, count: int, on_bytes: int, symbols: Pi
         while at < stop:
             code, size = (text.symbols[at], 1) if on_bytes else utf8.decode(text.symbols, at)
             at += size
-            symbol = code << _PLACE_BITS | place | _FINAL * (at == stop)
+            symbol = (code << _PLACE_BITS) | place | (_FINAL * (at == stop))
             symbols.symbols[out], seen[symbol] = symbol, 1
             out, place = out + 1, _CONTINUING
         symbols.offsets[piece + 1] = out

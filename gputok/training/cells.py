@@ -66,7 +66,7 @@ def fill_cells(item: int, pieces: Pieces, order: I64, count: int, cells: Cells) 
     for k in range(count):
         piece = order[k]
         if pieces.counts[piece] != weight:
-            at, weight = at + _BLOCK & -_BLOCK, pieces.counts[piece]
+            at, weight = (at + _BLOCK) & -_BLOCK, pieces.counts[piece]
         for symbol in range(pieces.offsets[piece], pieces.offsets[piece + 1]):
             cells.symbols[at], cells.weights[at >> _BLOCK_BITS] = pieces.symbols[symbol], weight
             at += 1

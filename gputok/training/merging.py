@@ -7,6 +7,7 @@
 Of pairs that tie, the one with the smaller ids goes first, as in tokenizers.
 """
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -35,6 +36,7 @@ from gputok.training.queue import ENTRY, FLOOR_COUNT, FLOOR_PAIR, NO_PAIR, QUEUE
 QUEUED_PER_MERGE, LEAST_QUEUED = 3, 1 << 14
 WIDE_FROM = 1 << 31  # So many cells need 64-bit places.
 _REPORT_EVERY = 256
+_BYTE_TOKEN = re.compile("<0x[+0-9A-Fa-f][0-9A-Fa-f]>")  # All that the ByteFallback decoder takes for one.
 
 
 @dataclass
@@ -46,6 +48,9 @@ class Learnt:
     ids: dict[str, int] = field(default_factory=dict)
     merges: list[tuple[int, int]] = field(default_factory=list)
     too_long: set[tuple[int, int]] = field(default_factory=set)  # Pairs passed over: no token may be so long.
+    has_byte_fallback: bool = False
+    # Pairs passed over because they spell a token such as <0x41>, which would decode as that byte.
+    byte_spellings: set[tuple[int, int]] = field(default_factory=set)
 
     def add(self, token: str) -> int:
         """The token's id, which is the next one free if it is new."""
@@ -58,6 +63,16 @@ class Learnt:
 
     def joined(self, left: int, right: int) -> str:
         return self.tokens[left] + self.tokens[right].removeprefix(self.prefix)
+
+    def passes_over(self, pair: tuple[int, int], token: str) -> bool:
+        """Whether the pair must not be merged into this token. If so, that is noted."""
+        if len(token) > MAX_TOKEN_BYTES:
+            self.too_long.add(pair)
+        elif self.has_byte_fallback and _BYTE_TOKEN.fullmatch(token):
+            self.byte_spellings.add(pair)
+        else:
+            return False
+        return True
 
 
 def learn_merges(
@@ -86,7 +101,9 @@ class _Merger:
         launcher.launch(count_tokens, 1, cells, torch.from_numpy(counts))
         # Every merge uses up a token of the text, which bounds the memory whatever size is asked for.
         wanted = min(size - len(counts), int(counts.sum()))
-        queued = max(QUEUED_PER_MERGE * wanted, LEAST_QUEUED) + 2 * len(learnt.too_long)
+        queued = max(QUEUED_PER_MERGE * wanted, LEAST_QUEUED) + 2 * len(
+            learnt.too_long | learnt.byte_spellings
+        )
         index = PairIndex(
             cells=cells,
             queue=PairQueue(large_buffer(ENTRY * queued, np.int64), words(QUEUE_WORDS), queued),
@@ -113,8 +130,7 @@ class _Merger:
             if state[BEST] == NO_PAIR:
                 return self._queue[FLOOR_PAIR] != NO_PAIR  # Whether the queue has dropped any pairs.
             pair = halves_of(state[BEST])
-            if len(token := learnt.joined(*pair)) > MAX_TOKEN_BYTES:
-                learnt.too_long.add(pair)
+            if learnt.passes_over(pair, token := learnt.joined(*pair)):
                 find()
                 continue
             learnt.merges.append(pair)

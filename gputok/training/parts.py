@@ -12,6 +12,7 @@ from gputok.spec import FIRST_TEXT, WORD_MARK, Pattern, Slot, Spec, Step, Templa
 
 Node = dict[str, Any]
 BYTE_LEVEL: Node = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+_DUMMY_SPACE: Node = {"type": "Prepend", "prepend": " "}
 _POSSESSIVE_COUNT = re.compile(r"((?:\\p\{\w+\}|\\[dsw])\{[\d,]+\})\+")
 
 
@@ -26,13 +27,16 @@ def split(pattern: dict[str, str], behavior: str = "Isolated", invert: bool = Fa
 def parts_of(spec: Spec, names: Mapping[int, str]) -> dict[str, Node | None]:
     """`names` has the token for each id in the templates."""
     splitters = [pre_tokenizer_of(step) for step in spec.pre_tokenizers]
-    if isinstance(spec.decoder, specs.PieceDecoder):
+    normalizers = [node for step in spec.normalizers for node in _normalizers_of(step)]
+    if isinstance(spec.model, specs.SentencePieceBpeModel):
+        if _DUMMY_SPACE in normalizers and any(token.verbatim for token in spec.added_tokens):
+            # As a normaliser it would be put before each user-defined piece too, and after it.
+            normalizers.remove(_DUMMY_SPACE)
+            splitters.append(pre_tokenizer_of(specs.Prepend(WORD_MARK, unless_present=True, first_only=True)))
         # sentencepiece reads each text whole, but it trains on words, and so no token crosses their starts.
         splitters.append(split({"String": WORD_MARK}, "MergedWithNext"))
     return {
-        "normalizer": sequence(
-            "normalizers", [node for s in spec.normalizers for node in _normalizers_of(s)]
-        ),
+        "normalizer": sequence("normalizers", normalizers),
         "pre_tokenizer": sequence("pretokenizers", splitters),
         "post_processor": _template_of(spec.templates, names),
         "decoder": _decoder_of(spec),
@@ -65,7 +69,7 @@ def _pattern_of(pattern: Pattern) -> dict[str, str]:
 
 
 def _normalizers_of(step: Step) -> Iterator[Node]:
-    dummy_space = [{"type": "Prepend", "prepend": " "}] * (getattr(step, "dummy_space", None) == "before")
+    dummy_space = [_DUMMY_SPACE] * (getattr(step, "dummy_space", None) == "before")
     match step:
         case specs.UnicodeForm(compatible, composed):
             yield {"type": "NF" + "K" * compatible + ("C" if composed else "D")}

@@ -18,7 +18,7 @@ NO_PAIR = -1  # As the floor's pair: no pair with the floor's count beats it.
 
 @device
 def pair_of(left: int, right: int) -> int:
-    return left << 32 | right
+    return (left << 32) | right
 
 
 @device
@@ -60,9 +60,9 @@ class PairQueue(NamedTuple):
     def push(self, entry: tuple[int, int, int, int]) -> None:
         """The entry must be one that the queue admits."""
         at = self.state[SIZE]
-        while at and self.is_beaten(at - 1 >> 1, entry):
-            self.put(at, self.get(at - 1 >> 1))
-            at = at - 1 >> 1
+        while at and self.is_beaten((at - 1) >> 1, entry):
+            self.put(at, self.get((at - 1) >> 1))
+            at = (at - 1) >> 1
         self.put(at, entry)
         self.state[SIZE] += 1
         if self.state[SIZE] == self.capacity:

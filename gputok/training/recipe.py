@@ -8,6 +8,8 @@ from typing import Any
 from gputok.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from gputok.formats import hf_steps
 from gputok.formats.checks import check_texts
+from gputok.formats.edits import Token
+from gputok.formats.hf_json import FLAGS, token_entry
 from gputok.formats.hf_version2 import is_version2
 from gputok.formats.settings import ROLES, Settings
 from gputok.formats.source import format_of
@@ -25,13 +27,11 @@ WORD_PATTERN = (
 # SuperBPE's second stage sets apart only digits, runs of punctuation and runs of spaces. Unlike its
 # authors' pattern, this does not take marks for punctuation, which would cut up Thai and Hindi words.
 SUPERWORD_PATTERN = r"\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{2,}[\r\n/]*| +(?!\S)"
-_PARTS = "normalizer", "pre_tokenizer", "post_processor", "decoder"
-_TOKEN_FIELDS = "content", "single_word", "lstrip", "rstrip", "normalized", "special"
 
 
 def _byte_level_parts() -> dict[str, Node | None]:
     splitter = sequence("pretokenizers", [split({"Regex": WORD_PATTERN}), BYTE_LEVEL])
-    return dict.fromkeys(_PARTS) | {"pre_tokenizer": splitter, "decoder": BYTE_LEVEL}
+    return dict.fromkeys(hf_steps.PARTS) | {"pre_tokenizer": splitter, "decoder": BYTE_LEVEL}
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Recipe:
     parts: dict[str, Node | None] = field(default_factory=_byte_level_parts)  # As in a tokenizer.json.
     model: BpeModel = field(default_factory=lambda: BpeModel({}, []))  # Only its settings count.
     specials: Sequence[AddedToken] = ()
+    plain_tokens: Sequence[AddedToken] = ()  # The added tokens that are not special.
     template_tokens: dict[int, str] = field(default_factory=dict)  # By their ids in the post-processor.
     settings: Settings = field(default_factory=Settings)
 
@@ -61,17 +62,32 @@ class Recipe:
         """Whether the last step only spells bytes as characters, so that training can read the bytes."""
         return self.pre_tokenizers[-1:] == (ByteChars(),)
 
-    def with_specials(self, given: Iterable[Any] | None) -> "Recipe":
+    @property
+    def has_byte_fallback(self) -> bool:
+        return bool(self.model.byte_ids) and not self.is_byte_level
+
+    @property
+    def first_tokens(self) -> list[str]:
+        """Those that the vocabulary has whatever the corpus, and that come before its alphabet."""
+        byte_tokens = [f"<0x{byte:02X}>" for byte in range(256) if self.has_byte_fallback]
+        return [*(t.content for t in self.specials), *byte_tokens, *(t.content for t in self.plain_tokens)]
+
+    def with_specials(self, given: Iterable[Token] | None) -> "Recipe":
         """With these in place of its own, unless None, and then any that the pipeline cannot do without."""
         own = {token.content: token for token in self.specials}
         chosen = dict(own) if given is None else {t.content: t for t in _special_tokens(given, own)}
+        plain = {token.content: token for token in self.plain_tokens if token.content not in chosen}
         for content in filter(None, (self.model.unk_token, *self.template_tokens.values())):
-            chosen.setdefault(content, own.get(content) or AddedToken(0, content, special=True))
-        roles: dict[str, Any] = {role: None for role in ROLES if getattr(self.settings, role) not in chosen}
+            if content not in plain:
+                chosen.setdefault(content, own.get(content) or AddedToken(0, content, special=True))
+        kept = chosen.keys() | plain.keys()
+        roles: dict[str, Any] = {role: None for role in ROLES if getattr(self.settings, role) not in kept}
         settings = self.settings._replace(**roles)
         if not own.keys() <= chosen.keys():  # A chat template may write any of them.
-            settings = settings._replace(chat_template=None, named_tokens=None)
-        return replace(self, specials=list(chosen.values()), settings=settings)
+            settings = settings._replace(chat_template=None, named_tokens=None, chat_control_tokens=None)
+        return replace(
+            self, specials=list(chosen.values()), plain_tokens=list(plain.values()), settings=settings
+        )
 
     def for_superwords(self) -> "Recipe":
         """With a pre-tokenizer that no longer splits at spaces."""
@@ -93,8 +109,8 @@ class Recipe:
             "truncation": None,
             "padding": None,
             "added_tokens": [
-                {"id": learnt.ids[token.content], **{name: getattr(token, name) for name in _TOKEN_FIELDS}}
-                for token in self.specials
+                token_entry(token) | {"id": learnt.ids[token.content]}
+                for token in (*self.specials, *self.plain_tokens)
             ],
             **self.parts,
             "post_processor": _renumbered(self.parts["post_processor"], new_ids),
@@ -128,10 +144,15 @@ def recipe_like(like: Tokenizer) -> Recipe:
         raise InvalidValueError(
             f"The template of like has the id {missing[0]}, which is not in its vocabulary."
         )
+    added = sorted(spec.added_tokens, key=lambda token: token.id)
     return Recipe(
-        parts={name: spec.parts.get(name) for name in _PARTS} if is_version1 else parts_of(spec, names),
+        parts={name: spec.parts.get(name) for name in hf_steps.PARTS}
+        if is_version1
+        else parts_of(spec, names),
         model=replace(spec.model, vocab={}, merges=[]),
-        specials=sorted((token for token in spec.added_tokens if token.special), key=lambda token: token.id),
+        specials=[token for token in added if token.special],
+        # A tokenizer.json's way to find a token in normalised text is to normalise the token too.
+        plain_tokens=[replace(t, normalized=t.normalized or t.verbatim) for t in added if not t.special],
         template_tokens={index: names[index] for index in used},
         settings=like._state[0].settings,
     )
@@ -149,7 +170,7 @@ def _special_tokens(given: Any, own: dict[str, AddedToken]) -> Iterator[AddedTok
         if token is content:
             yield own.get(content) or AddedToken(0, content, special=True)
         else:
-            flags = {name: bool(getattr(token, name, False)) for name in _TOKEN_FIELDS[1:-1]}
+            flags = {name: bool(getattr(token, name, False)) for name in FLAGS if name != "special"}
             yield AddedToken(0, content, special=True, **flags)
 
 

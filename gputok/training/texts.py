@@ -1,38 +1,27 @@
 """Takes a stream of texts in batches of a bounded size."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from gputok.errors import InvalidTypeError, InvalidValueError
 from gputok.inputs import containers
+from gputok.inputs.batching import batched
 
 _ARROW_ROWS = 1024
 
 
-def batches_of(texts: Any, chars: int) -> Iterator[tuple[list[str], int]]:
-    """Lists of about so many characters, each with the number that it has. An item may be a list of texts."""
-    batch: list[str] = []
-    rows = size = 0
-    for item in _items_of(texts):
-        if isinstance(item, str):
-            batch.append(item)
-            size += len(item) + 1
-        else:
-            listed = _checked(item if isinstance(item, list | tuple) else [item], rows + len(batch))
-            batch += listed
-            size += sum(map(len, listed)) + len(listed)
-        if size >= chars:
-            yield batch, size - len(batch)
-            batch, rows, size = [], rows + len(batch), 0
-    if batch:
-        yield batch, size - len(batch)
+def batches_of(texts: object, chars: int) -> Iterator[list[str]]:
+    """Lists of about so many characters. An item of `texts` may itself be a list of texts."""
+    return batched(_checked(_items_of(texts)), chars, len)
 
 
-def _checked(texts: Sequence[Any], first_row: int) -> Sequence[str]:
-    for row, text in enumerate(texts, first_row):
+def _checked(items: Iterable[object]) -> Iterator[str]:
+    texts = chain.from_iterable(item if isinstance(item, list | tuple) else (item,) for item in items)
+    for row, text in enumerate(texts):
         if not isinstance(text, str):
-            raise InvalidTypeError(f"Row {row} is {type(text).__name__}, not str: {text!r:.60}")
-    return texts
+            raise InvalidTypeError(f"Row {{row}} is {type(text).__name__}, not str.", row=row)
+        yield text
 
 
 def _items_of(texts: Any) -> Iterable[Any]:
@@ -51,4 +40,6 @@ def check_unicode(batch: list[str], first_row: int) -> None:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise InvalidValueError(f"Row {row} has a lone surrogate at position {error.start}.") from None
+            raise InvalidValueError(
+                f"Row {{row}} has a lone surrogate at position {error.start}.", row=row
+            ) from None

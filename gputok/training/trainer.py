@@ -3,12 +3,16 @@
 import os
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
+
+import torch
 
 from gputok.backends.cpu.program import Launcher
 from gputok.backends.devices import resolve_device
 from gputok.backends.request import BadText
 from gputok.errors import InvalidTypeError, InvalidValueError, UnsupportedError, check_count
+from gputok.formats.checks import StrPath
+from gputok.formats.edits import Token
 from gputok.formats.settings import Loaded
 from gputok.formats.source import read
 from gputok.limits import MAX_TOKEN_BYTES, MAX_TOKEN_ID
@@ -29,21 +33,27 @@ LAUNCHER = Launcher()
 _CHUNKS_PER_THREAD = 8  # In a batch. With fewer, threads spend longer waiting for its last chunk.
 
 
+class HasVocabulary(Protocol):
+    """A tokenizer of transformers or of tokenizers."""
+
+    def get_vocab(self) -> dict[str, int]: ...
+
+
 def train(
-    texts: Iterable[str],
+    texts: Iterable[str] | Iterable[Sequence[str]],
     vocab_size: int,
-    like: Any = None,
+    like: Tokenizer | StrPath | HasVocabulary | None = None,
     superwords_from: int | None = None,
-    special_tokens: Sequence[Any] | None = None,
+    special_tokens: Sequence[Token] | None = None,
     min_frequency: int = 0,
     *,
-    device: Any = None,
+    device: torch.device | str | int | None = None,
     show_progress: bool | None = None,
 ) -> Tokenizer:
     """Trains BPE on texts that it reads once, to the vocabulary and merges of tokenizers' `BpeTrainer`.
 
-    `like` is a tokenizer, or the name or path of one. It lends its pipeline and, unless
-    `special_tokens` are given, its special tokens. The default is byte-level. From
+    `like` is a tokenizer, or the name or path of one. It lends its pipeline, its byte fallback and its
+    added tokens, of which `special_tokens` replaces the special ones. The default is byte-level. From
     `superwords_from` tokens on, merges may cross spaces, as in SuperBPE.
 
     Training runs on the CPU. `device` is where the new tokenizer lives; by default, where `like` does.
@@ -53,9 +63,9 @@ def train(
     device = resolve_device(like.device if device is None and isinstance(like, Tokenizer) else device)
     first = (Recipe() if like is None else recipe_like(_as_tokenizer(like))).with_specials(special_tokens)
     last = first if superwords_from is None else first.for_superwords()
-    learnt = Learnt(first.model.continuing_subword_prefix or "")
-    learnt.add_all(token.content for token in first.specials)
-    _check_room(sizes, len({*learnt.tokens, *_required_chars(first)}), len(learnt.tokens))
+    learnt = Learnt(first.model.continuing_subword_prefix or "", has_byte_fallback=first.has_byte_fallback)
+    learnt.add_all(first.first_tokens)
+    _check_size(sizes, len({*learnt.tokens, *_required_chars(first)}), first)
 
     counted = _count(texts, [first, last][: len(sizes)], show_progress)
     with progress_bar("Merging", "tokens", vocab_size, show_progress) as report:
@@ -63,19 +73,19 @@ def train(
             # The pieces are most of the memory, so each form of them is let go once the next is made.
             if stage == 0:
                 cells = _first_cells(counted.pop(0), learnt, first)
-                _check_room(sizes, len(learnt.tokens), len(first.specials))
+                _check_size(sizes, len(learnt.tokens), first)
             else:
                 cells = cells_of(encode_pieces(counted.pop(0), learnt), LAUNCHER)
             learn_merges(learnt, cells, size, min_frequency, LAUNCHER, report)
             del cells
         report(len(learnt.tokens))
-    _warn_of_surprises(learnt, first, sizes["vocab_size"], min_frequency)
+    _warn_of_surprises(learnt, sizes["vocab_size"], min_frequency)
     source = Source("tokenizers", last.tokenizer_json(learnt), "The trained tokenizer")
     del learnt  # Loading makes its own copy.
     return Tokenizer._load(Loaded(read(source), last.settings), device, {})
 
 
-def _stage_sizes(vocab_size: Any, superwords_from: Any) -> dict[str, int]:
+def _stage_sizes(vocab_size: int, superwords_from: int | None) -> dict[str, int]:
     """The size at which each stage stops, by the name of its argument."""
     sizes = {"vocab_size": check_count("vocab_size", vocab_size, least=1)}
     if vocab_size > MAX_TOKEN_ID:
@@ -87,7 +97,7 @@ def _stage_sizes(vocab_size: Any, superwords_from: Any) -> dict[str, int]:
     return {"superwords_from": start} | sizes
 
 
-def _as_tokenizer(like: Any) -> Tokenizer:
+def _as_tokenizer(like: object) -> Tokenizer:
     if isinstance(like, Tokenizer):
         return like
     if isinstance(like, str | os.PathLike):
@@ -103,11 +113,14 @@ def _required_chars(recipe: Recipe) -> str:
     return BYTE_CHARS if recipe.is_byte_level else ""
 
 
-def _check_room(sizes: dict[str, int], needed: int, specials: int) -> None:
+def _check_size(sizes: dict[str, int], needed: int, recipe: Recipe) -> None:
+    others = ", the 256 byte tokens" * recipe.has_byte_fallback
+    others += f", like's {len(recipe.plain_tokens):,} other added tokens" * bool(recipe.plain_tokens)
     for name, size in reversed(sizes.items()):
         if size < needed:
             raise InvalidValueError(
-                f"{name}={size} is too small: the alphabet and {specials} special tokens take {needed:,}."
+                f"{name}={size} is too small: the alphabet{others} and {len(recipe.specials)} special tokens "
+                f"take {needed:,}."
             )
 
 
@@ -119,14 +132,14 @@ def _count(texts: Any, recipes: list[Recipe], show_progress: bool | None) -> lis
     ]
     rows = chars = 0
     with progress_bar("Counting", "characters", None, show_progress) as report:
-        for batch, size in batches_of(texts, _CHUNKS_PER_THREAD * threads.count() * counting.CHUNK_WEIGHT):
+        for batch in batches_of(texts, _CHUNKS_PER_THREAD * threads.count() * counting.CHUNK_WEIGHT):
             try:
                 for counter in counters:
                     counter.add(batch)
             except BadText:
                 check_unicode(batch, rows)
                 raise
-            rows, chars = rows + len(batch), chars + size
+            rows, chars = rows + len(batch), chars + sum(map(len, batch))
             report(chars)
     counted = [counter.finish() for counter in counters]
     if not len(counted[0].counts):
@@ -143,7 +156,7 @@ def _first_cells(text: Pieces, learnt: Learnt, recipe: Recipe) -> Cells:
     return cells_of(pieces, LAUNCHER)
 
 
-def _warn_of_surprises(learnt: Learnt, recipe: Recipe, vocab_size: int, min_frequency: int) -> None:
+def _warn_of_surprises(learnt: Learnt, vocab_size: int, min_frequency: int) -> None:
     if len(learnt.tokens) < vocab_size:
         often = f" that occurs min_frequency={min_frequency} times" * (min_frequency > 1)
         warnings.warn(
@@ -154,10 +167,4 @@ def _warn_of_surprises(learnt: Learnt, recipe: Recipe, vocab_size: int, min_freq
     if learnt.too_long:
         warnings.warn(
             f"Left out merges that would make tokens of over {MAX_TOKEN_BYTES:,} characters.", stacklevel=3
-        )
-    if recipe.model.byte_ids and not recipe.is_byte_level and "<0x80>" not in learnt.ids:
-        warnings.warn(
-            "like falls back on tokens such as <0x80>, which BPE training does not make, so characters that "
-            "the corpus lacks will be unknown. A byte-level tokenizer has no such gap.",
-            stacklevel=3,
         )

@@ -51,20 +51,22 @@ def test_a_small_text_file_whole_or_by_lines(flags, learnt, tmp_path):
     assert list(json.loads((tmp_path / "t.json").read_bytes())["model"]["vocab"])[256:] == learnt
 
 
-def test_without_the_new_flags_it_is_sentencepiece_whatever_the_name(corpus, tmp_path):
-    result = run("train", *corpus, "--out", tmp_path / "t.json", "--vocab-size", 400)
-    assert "pass --byte-level" in result.stderr
-    assert len(trained.proto_of((tmp_path / "t.json").read_bytes()).pieces) == 400
+@pytest.mark.parametrize("name", ["t.json", "T.JSON"])
+def test_a_json_file_holds_a_tokenizer_json(name, corpus, tmp_path):
+    run("train", *corpus, "--out", tmp_path / name, "--vocab-size", 400, "--special-token", "<a>")
+    expected = gputok.train(TEXTS, 400, special_tokens=["<a>"], device="cpu")
+    assert tokenizers.Tokenizer.from_file(str(tmp_path / name)).get_vocab() == expected.get_vocab()
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("--out t.model --byte-level", "are for SentencePiece"),
-        ("--out t.json --byte-level --model-type unigram", "are for SentencePiece"),
+        ("--out t.json --model-type unigram", "are for SentencePiece"),
         ("--out t.model --special-token <s>", "need --byte-level"),
         ("--out t.json --byte-level --like gpt2", "one of them"),
         ("--out absent/t.json --byte-level", "absent: no such folder"),
+        ("--out .", "is a folder"),
         ("--out a.txt/new --byte-level", "a.txt is a file"),
         ("--out t.json --byte-level", "no text"),
     ],

@@ -20,12 +20,16 @@ def like_with(model=None, **parts):
 
 
 def reference_trained(root, texts, vocab_size, **options):
-    """`BpeTrainer` with this tokenizer.json's pipeline and, by default, its special tokens."""
+    """`BpeTrainer` with this tokenizer.json's pipeline and, by default, its added and byte tokens."""
     model = root["model"] | {"vocab": {}, "merges": []}
     reference = tokenizers.Tokenizer.from_str(json.dumps(root | {"model": model, "added_tokens": []}))
     is_byte_level = "ByteLevel" in json.dumps([root["normalizer"], root["pre_tokenizer"]])
     defaults = {
-        "special_tokens": [token["content"] for token in root["added_tokens"] if token["special"]],
+        "special_tokens": [
+            *(token["content"] for token in root["added_tokens"] if token["special"]),
+            *(f"<0x{byte:02X}>" for byte in range(256) if model.get("byte_fallback") and not is_byte_level),
+            *(token["content"] for token in root["added_tokens"] if not token["special"]),
+        ],
         "initial_alphabet": tokenizers.pre_tokenizers.ByteLevel.alphabet() if is_byte_level else [],
         **{
             name: model[name]

@@ -12,7 +12,6 @@ from tests.helpers import assert_like_tokenizers
 from tests.texts import TRICKY, odd_texts, sentences
 from tests.training.helpers import assert_same_model, like_with, reference_trained, saved
 
-pytestmark = pytest.mark.filterwarnings("ignore:like falls back")
 TEXTS = sentences(300, seed=1) + odd_texts(60)
 
 
@@ -105,10 +104,32 @@ def test_like_a_sentencepiece_model(options):
     assert not any("▁" in token[1:] for token in tok.get_vocab())
 
 
-def test_lost_byte_fallback_is_told():
-    with pytest.warns(UserWarning, match="characters that the corpus lacks will be unknown"):
-        tok = gputok.train(sentences(100), 200, Tokenizer.default("cpu"))
-    assert tok.encode("𝔘")[-2:] == [tok.unk_token_id, tok.eos_token_id]
+@pytest.mark.parametrize("family", ["llama", "default"])
+def test_byte_fallback_is_kept(family):
+    like = Tokenizer.default("cpu") if family == "default" else trained.load(family)
+    tok = gputok.train([*sentences(100), *["<0x41>", "<0x4a>"] * 99], 400, like)
+    texts = [
+        "a new 🦊 or 𝔘",
+        "<0x4a>",
+        *["<0x41>"] * (tok.token_to_id("<0x41>") not in like._vocabulary.special_ids),
+    ]
+    rows = tok.encode_batch(texts, add_special_tokens=False).tolist()
+    assert (len(tok), tok.batch_decode(rows)) == (400, texts)
+    assert rows == [row.ids for row in reloaded(tok).encode_batch(texts, add_special_tokens=False)]
+    with pytest.raises(gputok.GputokError, match="the 256 byte tokens"):
+        gputok.train(sentences(100), 200, like)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "default"])
+@pytest.mark.parametrize("special_tokens", [None, ["<new>"]])
+def test_added_tokens_that_are_not_special_are_kept(family, special_tokens):
+    like = (Tokenizer.default("cpu") if family == "default" else trained.load(family)).with_tokens(
+        ["<think>"]
+    )
+    tok, text = gputok.train(sentences(100), 400, like, special_tokens=special_tokens), "<think>the <think> a"
+    assert (len(tok), tok.tokenize(text).count("<think>")) == (400, 2)
+    assert tok.decode(tok.encode(text), skip_special_tokens=True) == text
+    assert tok.encode(text) == reloaded(tok).encode(text).ids
 
 
 @pytest.mark.parametrize("name", ["qwen3", "deepseek-v3", "SmolLM2-135M-Instruct"])
