@@ -1,1 +1,7 @@
-"""From ids back to text. The result is Python strings, so this always runs on the CPU."""
+"""From ids back to text.
+
+steps, chains          what each decoder means, on token strings
+tables, batches        rows of ids to a `Text`, with the kernels of `stages/decoding/`
+incremental, machine   the same steps, for the streams of `stream`
+decoder                what a tokenizer calls
+"""

@@ -1,21 +1,18 @@
 """The two kinds of decoder.
 
-Each can decode token strings, has stages for a stream, and may have surfaces for `gather`.
+Each can decode token strings all at once, and has incremental steps for a stream.
 """
 
 import codecs
-import functools
 import re
 from collections.abc import Iterable, Sequence
 from itertools import groupby, takewhile
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from gputok.backends.cpu.trace import normalize_all
 from gputok.compile.plan import plan_stages
 from gputok.decoders import steps
-from gputok.decoders.gather import Surfaces, build_surfaces
-from gputok.decoders.rewriting import Denormalizer, Stage
-from gputok.decoders.stages import stages_of
+from gputok.decoders.incremental import Advanced, Denormalizer, IncrementalStep, incremental_steps
 from gputok.errors import IncompleteSequenceError, InvalidTypeError, UnsupportedError, check_choice
 from gputok.normalized import NormalizedString
 from gputok.patterns.automaton import compile_pattern
@@ -24,10 +21,26 @@ from gputok.spec import WORD_MARK, DecoderStep, Pattern, PieceDecoder
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
-class StepChain:
-    """tokenizers' decoders. Bytes can be gathered if tokens are changed singly and then joined."""
+class Parts(NamedTuple):
+    """A chain of steps, as a table of tokens sees it."""
 
-    silent: frozenset[int] = frozenset()
+    singly: list[DecoderStep]  # The first steps, which change each token by itself.
+    join: DecoderStep | None  # The step that then joins a row's bytes, unless another comes between.
+    left: list[DecoderStep]
+
+
+def _parts_of(chain: Sequence[DecoderStep]) -> Parts:
+    singly = list(takewhile(lambda step: step.name in steps.TOKENWISE, chain))
+    join, *rest = *chain[len(singly) :], DecoderStep("fuse")
+    if join.name in ("fuse", "byte_level") or (join.name, rest[0].name) == ("byte_fallback", "fuse"):
+        return Parts(singly, join, [step for step in rest if step.name != "fuse"])
+    return Parts(singly, None, list(chain[len(singly) :]))
+
+
+class StepChain:
+    """tokenizers' decoders."""
+
+    control_ids: frozenset[int] = frozenset()
 
     def __init__(self, chain: Sequence[DecoderStep]) -> None:
         for name, arguments in chain:
@@ -35,17 +48,13 @@ class StepChain:
                 if not pattern.source:
                     raise UnsupportedError("A Replace decoder with an empty pattern.")
                 compile_pattern(pattern, "find")
-        self.chain = chain
-        self.singly = list(takewhile(lambda step: step.name in steps.TOKENWISE, chain))
-        rest = list(chain[len(self.singly) :])
-        self.has_bytes = bool(rest) and rest[0].name == "byte_fallback"
-        self.join, *self.after = rest[self.has_bytes :] or [DecoderStep("fuse")]
+        self.chain, self.parts = chain, _parts_of(chain)
 
     def decode_tokens(self, tokens: list[str], errors: str) -> str:
         return steps.run_chain(self.chain, tokens, errors)
 
-    def stages(self) -> list[Stage]:
-        return stages_of(self.chain)
+    def incremental_steps(self) -> list[IncrementalStep[Any]]:
+        return incremental_steps(self.chain)
 
     def token_bytes(self, tokens: list[str]) -> list[bytes]:
         """What each token gives in the middle of a text. Until the end, a stray byte is a surrogate."""
@@ -63,55 +72,32 @@ class StepChain:
 
     def plain_texts(self, tokens: list[str]) -> list[str]:
         """What each token gives in a stream at rest, if it leaves the stream at rest; or else nothing."""
-        strips_start_only = all(name == "strip" and not arguments[2] for name, arguments in self.after)
-        if not (self._can_gather and strips_start_only) or "word_suffix" in dict(self.singly):
+        singly, join, left = self.parts
+        strips_start_only = all(name == "strip" and not arguments[2] for name, arguments in left)
+        if not (join and strips_start_only) or "word_suffix" in dict(singly):
             return []
-        for name, arguments in self.singly:
+        for name, arguments in singly:
             tokens = steps.TOKENWISE[name](tokens, False, False, *arguments)
-        if self.join.name == "byte_level":
-            return [_if_whole(steps.bytes_of(t, *self.join.arguments)) for t in tokens]  # type: ignore[arg-type]
-        return [t if steps.byte_of(t) is None else "" for t in tokens] if self.has_bytes else tokens
-
-    @property
-    def _can_gather(self) -> bool:
-        return self.join.name == "fuse" or (self.join.name == "byte_level" and not self.has_bytes)
-
-    def surfaces(self, tokens: list[str]) -> Surfaces | None:
-        if not self._can_gather:
-            return None
-
-        @functools.cache
-        def surface(first: bool, last: bool) -> list[bytes]:
-            texts = tokens
-            for name, arguments in self.singly:
-                texts = steps.TOKENWISE[name](texts, first, last, *arguments)
-            if self.join.name == "byte_level":
-                return [steps.bytes_of(text, *self.join.arguments) for text in texts]  # type: ignore[arg-type]
-            values = map(steps.byte_of, texts) if self.has_bytes else [None] * len(texts)
-            return [text.encode() if byte is None else bytes([byte]) for text, byte in zip(texts, values)]
-
-        return build_surfaces(surface if self.singly else lambda first, last: surface(False, False))
-
-    @property
-    def replaces_like_python(self) -> bool:
-        return not self.has_bytes
-
-    def finish(self, texts: list[str], errors: str) -> list[str]:
-        return [steps.run_chain(self.after, [text], errors) for text in texts] if self.after else texts
+        if join.name == "byte_level":
+            verbatim = steps.verbatim_tokens(join)
+            return [_if_whole(steps.bytes_of(token, verbatim)) for token in tokens]
+        return tokens if join.name == "fuse" else [t if steps.byte_of(t) is None else "" for t in tokens]
 
 
-class PieceChain(Stage):
+_PieceState: TypeAlias = tuple[bool, bytes]
+
+
+class PieceChain(IncrementalStep[_PieceState]):
     """sentencepiece's decoding.
 
-    As a stage, its state is whether the text is yet to begin, and the bytes of an unfinished character.
+    Its state in a stream is whether the text is yet to begin, and the bytes of an unfinished character.
     """
 
     start = True, b""
-    replaces_like_python = False  # It gives one U+FFFD for each faulty byte.
 
     def __init__(self, decoder: PieceDecoder, tokens: Sequence[str | None]) -> None:
         plan_stages(decoder.denormalizer)
-        self.decoder, self.silent = decoder, decoder.control
+        self.decoder, self.control_ids = decoder, decoder.control
         self.bytes = {tokens[index]: byte for byte, index in enumerate(decoder.byte_ids)}
         self.fixed = {tokens[index]: "" for index in decoder.control} | {
             tokens[decoder.unk_id]: decoder.unk_surface
@@ -124,12 +110,15 @@ class PieceChain(Stage):
         return (token.removeprefix(WORD_MARK) if strips else token).replace(WORD_MARK, " ")
 
     def decode_tokens(self, tokens: list[str], errors: str) -> str:
-        return self.finish(["".join(self.advance(self.start, tokens, errors, True)[1])], errors)[0]
+        text = "".join(self.advance(self.start, tokens, errors, True)[1])
+        return normalize_all(self.decoder.denormalizer, [text])[0]
 
-    def stages(self) -> list[Stage]:
+    def incremental_steps(self) -> list[IncrementalStep[Any]]:
         return [self, Denormalizer(self.decoder.denormalizer)] if self.decoder.denormalizer else [self]
 
-    def advance(self, state: Any, tokens: list[str], errors: str, final: bool) -> tuple[Any, list[str]]:
+    def advance(
+        self, state: _PieceState | None, tokens: list[str], errors: str, final: bool
+    ) -> Advanced[_PieceState]:
         (first, data), parts = state or (False, b""), []
         for are_bytes, run in groupby(tokens, self.bytes.__contains__):
             if are_bytes:
@@ -149,13 +138,6 @@ class PieceChain(Stage):
 
     def plain_texts(self, tokens: list[str]) -> list[str]:
         return [] if self.decoder.denormalizer else list(map(_if_whole, self.token_bytes(tokens)))
-
-    def surfaces(self, tokens: list[str]) -> Surfaces:
-        surface = functools.cache(functools.partial(self.token_bytes, tokens))
-        return build_surfaces(lambda first, last: surface(first), self.decoder.strips == "all spaces")
-
-    def finish(self, texts: list[str], errors: str) -> list[str]:
-        return normalize_all(self.decoder.denormalizer, texts)
 
 
 def decode_strings(chain: StepChain | PieceChain, tokens: Iterable[str], errors: str) -> str:

@@ -1,155 +1,169 @@
-"""Decodes rows of ids."""
+"""A tokenizer's way from ids to text. Each table is built when it is first needed."""
 
-import contextlib
 import functools
-from collections.abc import Iterable
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from gputok.decoders.chains import PieceChain, StepChain
-from gputok.decoders.gather import DROPPED, IGNORED_ID, KEPT, SILENT, UNKNOWN, Rows, Surfaces, gather
-from gputok.decoders.machine import Machine, State
-from gputok.errors import IncompleteSequenceError, InvalidValueError, check_choice
-from gputok.spec import PieceDecoder, Spec
+from gputok.backends.decoding import Build, DecodeDriver
+from gputok.backends.devices import decode_driver_for
+from gputok.backends.interface import Backend
+from gputok.decoders.alignment import Aligner
+from gputok.decoders.batches import BatchDecoder, Decoded, incomplete_error
+from gputok.decoders.id_rows import IdBatch, Ids, id_rows, one_row
+from gputok.decoders.stopping import StopFinder, encoded_stops
+from gputok.decoders.strings import Errors, StringDecoder, UnknownIds, skipped_flags
+from gputok.decoders.tables import Tabulated, inner_table, tabulate
+from gputok.errors import check_choice
+from gputok.inputs.text import Text
+from gputok.ragged import Ragged, flat_ids
+from gputok.spec import Spec
+from gputok.stages.decoding.gather import IGNORED, UNKNOWN, Gather, IdRows, TokenTable
+from gputok.stages.decoding.stops import UNKNOWN_ID, FirstStops, LastTokenStops, StopSearch
+from gputok.structures.tensors import CPU
 from gputok.vocabulary import Vocabulary
 
-_SHORT_ROW = 256  # Bytes. Shorter rows are decoded as one string, to save a Python step for each.
+Worker = TypeVar("Worker", BatchDecoder, StopFinder, Aligner)
+
+# Up to this many tokens, a step that no table does takes less time on strings than its launches would.
+_FEW_TOKENS = 128
+_SAMPLE_SHAPE, _SAMPLE_STOPS = (4, 150), (b"e", b" t", "é".encode())
 
 
-class Decoder:
+class IdDecoder:
+    """Where a method takes a back end, None means the CPU."""
+
     def __init__(self, spec: Spec, vocabulary: Vocabulary) -> None:
-        self.vocabulary = vocabulary
-        self.chain = (
-            PieceChain(spec.decoder, vocabulary.tokens)
-            if isinstance(spec.decoder, PieceDecoder)
-            else StepChain(spec.decoder)
+        self.vocabulary, self.strings = vocabulary, StringDecoder(spec, vocabulary)
+        self.chain = self.strings.chain
+        self._workers: dict[tuple[str, Backend | None], Any] = {}
+
+    def decode_row(
+        self, ids: Ids | int, skip_special_tokens: bool, errors: Errors, unknown_ids: UnknownIds
+    ) -> str:
+        check_choice("errors", errors, "replace", "strict")
+        row, skipped = flat_ids(ids), skipped_flags(skip_special_tokens, unknown_ids)
+        if len(row) > _FEW_TOKENS or self._tabulated.is_complete:
+            decoded = self.batch_decoder(None).decode(one_row(row), skipped, errors == "strict")
+            return str(decoded.data.numpy().data, "utf-8")
+        try:
+            return self.chain.decode_tokens(self.strings.tokens_of(skipped, row.tolist(), 0), errors)
+        except UnicodeDecodeError:
+            raise incomplete_error(0) from None
+
+    def decode_to_text(
+        self,
+        backend: Backend | None,
+        ids: IdBatch,
+        mask: IdBatch | None,
+        skip_special_tokens: bool,
+        errors: Errors,
+        unknown_ids: UnknownIds,
+    ) -> Text:
+        check_choice("errors", errors, "replace", "strict")
+        decoder, skipped = self.batch_decoder(backend), skipped_flags(skip_special_tokens, unknown_ids)
+        return Text(
+            *decoder.decode(id_rows(ids, mask, decoder.driver.device), skipped, errors == "strict")[:2]
         )
-        self.fates = functools.cache(self._fates)
-        self.plain_texts = functools.cache(self._plain_texts)
-        self._machines: dict[tuple[bool, str, str], Machine] = {}
+
+    def find_stops(
+        self,
+        backend: Backend | None,
+        ids: IdBatch,
+        stop_strings: str | Iterable[str],
+        mask: IdBatch | None,
+        skip_special_tokens: bool,
+        unknown_ids: UnknownIds,
+    ) -> torch.Tensor:
+        stops, skipped = encoded_stops(stop_strings), skipped_flags(skip_special_tokens, unknown_ids)
+        finder = self.stop_finder(backend)
+        rows = id_rows(ids, mask, finder.driver.device, may_sync=False)
+        found = finder.first_stops(rows, stops, skipped)
+        if found.device == CPU and len(faulty := np.flatnonzero(found.numpy() == UNKNOWN_ID)):
+            cells = slice(*rows.offsets[faulty[0] : faulty[0] + 2].tolist())
+            row = rows.ids[cells][rows.mask[cells] != 0] if rows.has_mask else rows.ids[cells]
+            self.strings.tokens_of(skipped, row.tolist(), int(faulty[0]))
+        return found
+
+    def batch_decoder(self, backend: Backend | None) -> BatchDecoder:
+        return self._worker(
+            backend, lambda driver: BatchDecoder(self._tabulated, driver), self._decode_sample
+        )
+
+    def stop_finder(self, backend: Backend | None) -> StopFinder:
+        return self._worker(
+            backend, lambda driver: StopFinder(self._inner_table, driver), self._search_sample
+        )
+
+    def aligner(self, backend: Backend | None) -> Aligner:
+        return self._worker(backend, Aligner, _align_sample)
+
+    def builds(self, backend: Backend | None) -> Iterator[Build]:
+        """Each kernel of its own that decoding can launch on a back end. A pattern's are a normaliser's."""
+        host, rows = self.batch_decoder(None), one_row(np.zeros(0, np.int64))
+        gather = Gather(host.table, rows, IGNORED)
+        search = StopSearch(gather, self.stop_finder(None).automaton(_SAMPLE_STOPS))
+        groups = self.aligner(None).job(Decoded(rows.mask, rows.offsets, rows.offsets), *[rows.offsets] * 3)
+        jobs = [*host.jobs(), LastTokenStops(search, 0, rows.mask), groups]
+        return decode_driver_for(backend).builds(gather, FirstStops(search, rows.ids), jobs)
 
     @functools.cached_property
-    def surfaces(self) -> Surfaces | None:
-        return self.chain.surfaces(self._tokens())
+    def _tabulated(self) -> Tabulated:
+        return tabulate(self.chain, self.vocabulary)
 
-    def _tokens(self) -> list[str]:
-        return [token or "" for token in self.vocabulary.tokens]
+    @functools.cached_property
+    def _inner_table(self) -> TokenTable:
+        return inner_table(self.chain, self.vocabulary)
 
-    def _left_out(self, skip_special_tokens: bool) -> list[int]:
-        """The ids that give no text, and the gaps."""
-        return np.flatnonzero(self.fates(skip_special_tokens, "skip").numpy()[:-1] != KEPT).tolist()
+    def _worker(
+        self,
+        backend: Backend | None,
+        make: Callable[[DecodeDriver], Worker],
+        run_sample: Callable[[Worker], object],
+    ) -> Worker:
+        """A GPU's must first give the CPU's results for a sample. If it does not, the CPU's stands in."""
+        if (key := (run_sample.__name__, backend)) not in self._workers:
+            worker = make(driver := decode_driver_for(backend))
+            if backend:
+                host = self._worker(None, make, run_sample)
+                if not driver.passes_check(functools.partial(run_sample, worker), lambda: run_sample(host)):
+                    worker = host
+            self._workers[key] = worker
+        self._workers[key].driver.check_process()
+        return self._workers[key]
 
-    def token_bytes(self, skip_special_tokens: bool) -> list[bytes]:
-        table = self.chain.token_bytes(self._tokens())
-        for index in self._left_out(bool(skip_special_tokens)):
-            table[index] = b""
-        return table
+    def _sample_rows(self, device: torch.device) -> IdRows:
+        """The lowest ids are the likeliest to be parts of characters."""
+        ids = np.random.default_rng(0).integers(0, min(self.vocabulary.size, 1000) + 1, _SAMPLE_SHAPE)
+        return id_rows(ids, ids % 7 != 0, device)
 
-    def _plain_texts(self, skip_special_tokens: bool) -> list[str]:
-        """By id, the moves that most steps of a stream are. The machine works out those left empty."""
-        table = self.chain.plain_texts(self._tokens())
-        for index in self._left_out(skip_special_tokens) if table else ():
-            table[index] = ""
-        return table
+    def _decode_sample(self, decoder: BatchDecoder) -> object:
+        decoded = decoder.decode(self._sample_rows(decoder.driver.device), IGNORED | UNKNOWN, False, True)
+        return [part.tolist() for part in decoded if part is not None]
 
-    def machine(self, skip_special_tokens: bool, errors: str, unknown_ids: str) -> Machine:
-        """The state machine that all streams with these options share."""
-        check_choice("errors", errors, "replace", "strict")
-        check_choice("unknown_ids", unknown_ids, "raise", "skip")
-        if (key := (bool(skip_special_tokens), errors, unknown_ids)) not in self._machines:
-            fates = self.fates(bool(skip_special_tokens), unknown_ids).numpy().data
-            self._machines[key] = Machine(
-                self.chain.stages(), functools.partial(self._tokens_of, fates), errors
-            )
-        return self._machines[key]
-
-    def after_prompt(
-        self, ids: np.ndarray, skip_special_tokens: bool, errors: str, unknown_ids: str
-    ) -> State:
-        """Checks every id of a prompt, and gives the state that a stream is in after it."""
-        machine = self.machine(skip_special_tokens, errors, unknown_ids)
-        by_id = self.fates(bool(skip_special_tokens), unknown_ids).numpy()
-        fates = by_id[ids.clip(-1, len(by_id) - 1)]
-        if len(unknown := ids[(fates == UNKNOWN) & (ids != IGNORED_ID)]):
-            raise self._unknown(int(unknown[0]), None)
-        return machine.after_prompt(ids[(fates == KEPT) | (fates == SILENT)])
-
-    def _fates(self, skip_special_tokens: bool, unknown_ids: str) -> torch.Tensor:
-        check_choice("unknown_ids", unknown_ids, "raise", "skip")
-        unknown = UNKNOWN if unknown_ids == "raise" else DROPPED
-        fates = np.array(
-            [unknown if token is None else KEPT for token in (*self.vocabulary.tokens, None)], np.uint8
-        )
-        if skip_special_tokens:
-            fates[self.vocabulary.special_ids] = DROPPED
-        fates[list(self.chain.silent)] = SILENT
-        return torch.from_numpy(fates)
-
-    def _tokens_of(self, fate_of: memoryview, ids: Iterable[int], row: int | None = None) -> list[str]:
-        tokens, kept = self.vocabulary.tokens, []
-        for index in ids:
-            fate = fate_of[index if 0 <= index < len(tokens) else -1]
-            if fate == UNKNOWN and index != IGNORED_ID:
-                raise self._unknown(index, row)
-            if fate in (KEPT, SILENT):
-                kept.append(tokens[index] or "")
-        return kept
-
-    def _unknown(self, index: int, row: int | None) -> InvalidValueError:
-        subject = "Cannot decode" if row is None else f"Row {row} has"
-        return InvalidValueError(
-            f"{subject} the id {index}, which is not in this vocabulary of size "
-            f'{len(self.vocabulary.tokens)}. Pass unknown_ids="skip" to leave such ids out.'
-        )
-
-    def decode(
-        self, ids: np.ndarray, offsets: np.ndarray, skip_special_tokens: bool, errors: str, unknown_ids: str
-    ) -> list[str]:
-        """Both arrays are contiguous int64, and the offsets have been checked."""
-        check_choice("errors", errors, "replace", "strict")
-        fates = self.fates(bool(skip_special_tokens), unknown_ids)
-
-        def slowly(row: int) -> str:
-            tokens = self._tokens_of(fates.numpy().data, ids[offsets[row] : offsets[row + 1]].tolist(), row)
-            try:
-                return self.chain.decode_tokens(tokens, errors)
-            except UnicodeDecodeError:
-                raise IncompleteSequenceError(
-                    f"The ids of row {row} stop inside a character. "
-                    'Pass errors="replace", or use decode_stream.'
-                ) from None
-
-        if not self.surfaces:
-            return [slowly(row) for row in range(len(offsets) - 1)]
-        rows = Rows(torch.from_numpy(ids), torch.from_numpy(offsets), len(offsets) - 1, fates)
-        data, ends = gather(self.surfaces, rows)
-        if ends[0] < 0:
-            at = -1 - int(ends[0])
-            raise self._unknown(int(ids[at]), int(np.searchsorted(offsets, at, "right")) - 1)
-        texts, faulty = _strings(data, ends, errors if self.chain.replaces_like_python else "strict")
-        try:
-            texts = self.chain.finish(texts, errors)
-        except UnicodeDecodeError:
-            faulty = list(range(len(texts)))
-        for row in faulty:
-            texts[row] = slowly(row)
-        return texts
+    def _search_sample(self, finder: StopFinder) -> object:
+        rows = self._sample_rows(finder.driver.device)
+        found = finder.first_stops(rows, _SAMPLE_STOPS, IGNORED | UNKNOWN)
+        return found.tolist(), finder.last_token_stops(rows, _SAMPLE_STOPS).tolist()
 
 
-def _strings(data: memoryview, ends: np.ndarray, errors: str) -> tuple[list[str], list[int]]:
-    """The gathered rows, and which of them are not UTF-8."""
-    if ends[-1] < _SHORT_ROW * (len(ends) - 1):
-        with contextlib.suppress(UnicodeDecodeError):
-            texts = str(data[: ends[-1] - 1], "utf-8", errors).split("\0")
-            if len(texts) == len(ends) - 1:  # No row has a NUL of its own.
-                return texts, []
-    texts, faulty = [], []
-    for start, end in pairwise(ends.tolist()):
-        try:
-            texts.append(str(data[start : end - 1], "utf-8", errors))
-        except UnicodeDecodeError:
-            faulty.append(len(texts))
-            texts.append("")
-    return texts, faulty
+def _align_sample(aligner: Aligner) -> object:
+    text = Text.from_strings(["un café, s'il vous plaît, très fort"])
+    ends, spans = [0, 2, 7, 8, 8, 14, 26, len(text.data)], [(0, 0), (0, 2), (3, 7), (7, 8), (9, 18), (19, 35)]
+    decoded = Decoded(text.data, text.offsets, torch.tensor(ends, device=CPU))
+    offsets = (torch.tensor([0, count], device=CPU) for count in (len(ends) - 1, len(spans)))
+    job = aligner.job(decoded, *offsets, torch.tensor(spans, device=CPU))
+    return [groups.tolist() for groups in aligner.run(job)]
+
+
+class Decoder(IdDecoder):
+    """The calls that `Tokenizer` makes until it has moved to those above."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.strings, name)
+
+    def decode(self, ids: np.ndarray, offsets: np.ndarray, *options: Any) -> list[str]:
+        rows = Ragged(torch.from_numpy(ids), torch.from_numpy(offsets))
+        return self.decode_to_text(None, rows, None, *options).tolist()

@@ -1,4 +1,4 @@
-"""tokenizers' decoders, on token strings. This is their definition; `gather` is the fast way.
+"""tokenizers' decoders, on token strings. This is their definition, from which `tables` are built.
 
 `errors` is for bytes that are not UTF-8, as in `bytes.decode`.
 """
@@ -6,6 +6,7 @@
 import re
 from collections.abc import Callable, Collection, Iterable
 from itertools import groupby
+from typing import cast
 
 from gputok.backends.cpu.trace import normalize_all
 from gputok.spec import DecoderStep, Pattern, Replace
@@ -19,10 +20,11 @@ CLEAN_UPS = [
     (" do not", " don't"),
     *((f" {text}", text) for text in ("'s", "'ve", "'re")),
 ]
+_NEEDS_CLEAN_UP = re.compile("|".join(re.escape(dirty) for dirty, _ in CLEAN_UPS))
 
 
 def clean_up(text: str) -> str:
-    for dirty, clean in CLEAN_UPS if " " in text else ():
+    for dirty, clean in CLEAN_UPS if _NEEDS_CLEAN_UP.search(text) else ():
         text = text.replace(dirty, clean)
     return text
 
@@ -38,6 +40,11 @@ def bytes_of(token: str, verbatim: Collection[str] = ()) -> bytes:
     return (None if token in verbatim else chars_to_bytes(token)) or token.encode(errors="surrogateescape")
 
 
+def verbatim_tokens(step: DecoderStep) -> Collection[str]:
+    """Those that a byte-level step leaves as they are, however they are spelt."""
+    return cast("Collection[str]", step.arguments[0]) if step.arguments else ()
+
+
 def tokens_of_run(data: bytes, errors: str) -> list[str]:
     """A run of byte tokens with any fault in it becomes one U+FFFD for each."""
     text = data.decode(errors=errors)
@@ -51,6 +58,10 @@ def shared_length(first: str, second: str) -> int:
 
 
 # Steps that change each token by itself. All of `tokens` are first, or last, or neither.
+
+
+def treats_first_apart(step: DecoderStep) -> bool:
+    return step.name in ("spaced", "word_piece") or (step.name == "metaspace" and bool(step.arguments[1]))
 
 
 def spaced(tokens: list[str], first: bool, last: bool) -> list[str]:

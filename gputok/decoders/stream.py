@@ -2,10 +2,13 @@
 
 import operator
 from collections.abc import Iterable
-from typing import Any
 
-from gputok.decoders.decoder import Decoder
+import numpy as np
+import torch
+
+from gputok.decoders.id_rows import IdBatch, Ids
 from gputok.decoders.machine import State
+from gputok.decoders.strings import Errors, StringDecoder, UnknownIds
 from gputok.errors import GputokError, InvalidTypeError, InvalidValueError, check_index
 from gputok.ragged import flat_ids
 
@@ -15,15 +18,15 @@ class DecodeStream:
 
     def __init__(
         self,
-        decoder: Decoder,
-        prompt_ids: Iterable[int],
+        decoder: StringDecoder,
+        prompt_ids: Ids,
         skip_special_tokens: bool,
-        errors: str,
-        unknown_ids: str,
+        errors: Errors,
+        unknown_ids: UnknownIds,
     ) -> None:
         self._state = decoder.after_prompt(flat_ids(prompt_ids), skip_special_tokens, errors, unknown_ids)
 
-    def step(self, id: Any) -> str:
+    def step(self, id: int | np.integer | Ids) -> str:
         """The text that one more id, or several, settles. What a later id could change is held back."""
         if type(id) is int:
             text, self._state = self._state[id]
@@ -41,11 +44,16 @@ class DecodeStream:
 class DecodeStreams:
     """Made by `Tokenizer.decode_streams`. Streams are numbered as the items of a list are.
 
-    An error about one stream has that stream's number as its `stream`, and no stream has moved.
+    An error about one stream has that stream's number as its `stream` and its `row`, and no stream has moved.
     """
 
     def __init__(
-        self, decoder: Decoder, prompts: Any, skip_special_tokens: bool, errors: str, unknown_ids: str
+        self,
+        decoder: StringDecoder,
+        prompts: IdBatch,
+        skip_special_tokens: bool,
+        errors: Errors,
+        unknown_ids: UnknownIds,
     ) -> None:
         if not isinstance(prompts, Iterable) or isinstance(prompts, str | bytes):
             raise InvalidTypeError(f"Expected a list of ids for each stream, not {type(prompts).__name__}.")
@@ -61,7 +69,7 @@ class DecodeStreams:
     def __len__(self) -> int:
         return len(self._states)
 
-    def add(self, prompt_ids: Iterable[int] = ()) -> int:
+    def add(self, prompt_ids: Ids = ()) -> int:
         """Opens a stream after the others, and gives its number."""
         try:
             self._states.append(self._decoder.after_prompt(flat_ids(prompt_ids), *self._options))
@@ -74,7 +82,7 @@ class DecodeStreams:
         stream = check_index("stream", stream, len(self))
         return _finished_stream(stream, self._states.pop(stream))[0]
 
-    def step(self, ids: Any) -> list[str]:
+    def step(self, ids: Ids) -> list[str]:
         """The text that each stream's next id settles. A stream with nothing new takes -100."""
         texts, states = [], self._states.copy()
         at_rest, plain_texts, size = self._at_rest, self._plain_texts, len(self._plain_texts)
@@ -94,11 +102,10 @@ class DecodeStreams:
         self._states = [state for _, state in moves]
         return [text for text, _ in moves]
 
-    def _listed(self, ids: Any) -> list[int]:
+    def _listed(self, ids: Ids) -> list[int]:
         """Samplers give a row or a column."""
-        if getattr(ids, "ndim", 1) == 2 and ids.shape[1] == 1:
-            ids = ids[:, 0]
-        ids = ids.tolist() if hasattr(ids, "tolist") else ids
+        if isinstance(ids, np.ndarray | torch.Tensor):
+            ids = (ids[:, 0] if ids.shape[1:] == (1,) else ids).tolist()
         if not isinstance(ids, Iterable) or isinstance(ids, str | bytes):
             raise InvalidTypeError(f"Expected an id for each stream, not {ids!r:.60}.")
         if len(ids := list(ids)) != len(self):
@@ -124,6 +131,6 @@ def _finished_stream(stream: int, state: State) -> tuple[str, State]:
 
 
 def _of_stream(stream: int, error: GputokError) -> GputokError:
-    named = type(error)(f"Stream {stream}: {error}")
+    named = type(error)(f"Stream {{row}}: {error}", row=stream)
     named.stream = stream  # type: ignore[attr-defined]
     return named

@@ -4,6 +4,8 @@ import itertools
 import json
 import random
 
+import torch
+
 from gputok import Tokenizer
 from tests.texts import seeds
 
@@ -69,3 +71,16 @@ def with_decoder(names):
 def some_ids(rng, most):
     """Drawn from a few tokens, so that runs and repeats are common."""
     return rng.choices(rng.sample(range(len(TOKENS)), rng.choice([2, 5, 20])), k=rng.randint(0, most))
+
+
+def padded(rows, rng):
+    """Ids and a mask, with padding on either side and inside: some of it masked, and some of it -100."""
+    width = max(map(len, rows)) + rng.choice([3, 40])
+    ids, mask = torch.full((len(rows), width), -100), torch.ones(len(rows), width, dtype=torch.int64)
+    for k, row in enumerate(rows):
+        ends = range(len(row)), range(width - len(row), width)
+        places = rng.choice([*ends, sorted(rng.sample(range(width), len(row)))])
+        if rng.random() < 0.7:
+            ids[k], mask[k] = rng.choice([0, 1, 1 << 30]), 0
+        ids[k, list(places)], mask[k, list(places)] = torch.tensor(row, dtype=torch.int64), 1
+    return ids, mask

@@ -104,7 +104,10 @@ def test_a_prompt_that_stops_inside_a_character(family):
 @pytest.mark.parametrize("family", trained.FAMILIES)
 def test_only_the_end_of_a_long_prompt_is_decoded(family, monkeypatch):
     tok, read = trained.load(family), []
-    ids, shared = tok.encode(" ".join(trained.CORPUS[:200])), tok._decoder.machine(False, "replace", "raise")
+    ids, shared = (
+        tok.encode(" ".join(trained.CORPUS[:200])),
+        tok._decoder.strings.machine(False, "replace", "raise"),
+    )
     tokens_of = shared.tokens_of
     monkeypatch.setattr(shared, "tokens_of", lambda given: read.extend(given) or tokens_of(given))
     assert tok.decode(ids[:-9]) + streamed(tok, ids[:-9], ids[-9:]) == tok.decode(ids)
@@ -127,7 +130,7 @@ def test_the_moves_that_are_kept_are_bounded(monkeypatch):
     tok = trained.load("llama")
     ids = random.Random(0).choices(range(len(tok)), k=2000)
     assert streamed(tok, [], ids) == tok.decode(ids)
-    assert sum(map(len, tok._decoder.machine(False, "replace", "raise")._states.values())) < 30
+    assert sum(map(len, tok._decoder.strings.machine(False, "replace", "raise")._states.values())) < 30
 
 
 def test_a_step_takes_any_kind_of_id_and_a_copy_goes_its_own_way():

@@ -18,9 +18,7 @@ NO_STOP, UNKNOWN_ID = -1, -2  # What a row gives in place of a number of tokens.
 
 class StopAutomaton(NamedTuple):
     classes: U8  # By byte. Those that are in no stop string share class 0.
-    moves: (
-        I32  # [state, class]: twice where the next state's moves begin, plus 1 if a stop string ends there.
-    )
+    moves: I32  # [state, class]: `2 * where the next state's moves begin + whether a stop string ends`.
     longest: int  # In bytes.
 
 
