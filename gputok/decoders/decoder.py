@@ -102,12 +102,15 @@ class IdDecoder:
 
     def builds(self, backend: Backend | None) -> Iterator[Build]:
         """Each kernel of its own that decoding can launch on a back end. A pattern's are a normaliser's."""
+        return self.builds_for(type(decode_driver_for(backend)))
+
+    def builds_for(self, driver: type[DecodeDriver]) -> Iterator[Build]:
         host, rows = self.batch_decoder(None), one_row(np.zeros(0, np.int64))
         gather = Gather(host.table, rows, IGNORED)
         search = StopSearch(gather, self.stop_finder(None).automaton(_SAMPLE_STOPS))
         groups = self.aligner(None).job(Decoded(rows.mask, rows.offsets, rows.offsets), *[rows.offsets] * 3)
         jobs = [*host.jobs(), LastTokenStops(search, 0, rows.mask), groups]
-        return decode_driver_for(backend).builds(gather, FirstStops(search, rows.ids), jobs)
+        return driver.builds(gather, FirstStops(search, rows.ids), jobs)
 
     @functools.cached_property
     def _tabulated(self) -> Tabulated:
