@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from gputok.decoders.gather import IGNORED_ID
+from gputok.backends.request import IGNORED_ID
 from gputok.loader.window import COLUMNS, IDS, LENGTH, MASK, State, Window, range_of
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import I64, U8, Ints, choose, device, host_memory, prefetch
