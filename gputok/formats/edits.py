@@ -32,14 +32,14 @@ class TokenObject(Protocol):
 
 Token: TypeAlias = str | TokenObject
 # A dict as in a tokenizer.json, an object of tokenizers, which has no type that we could import, or None.
-Part: TypeAlias = Mapping[str, Any] | object | None
+PipelinePart: TypeAlias = Mapping[str, Any] | object | None
 
 
 class Parts(TypedDict, total=False):
-    normalizer: Part | Callable[[Any], object]
-    pre_tokenizer: Part
-    post_processor: Part
-    decoder: Part
+    normalizer: PipelinePart | Callable[[Any], object]
+    pre_tokenizer: PipelinePart
+    post_processor: PipelinePart
+    decoder: PipelinePart
 
 
 def with_tokens(spec: Spec, tokens: Token | Iterable[Token], special: bool) -> Spec:

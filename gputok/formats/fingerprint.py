@@ -73,7 +73,11 @@ def _state(value: object, within: tuple[int, ...]) -> str:
     if isinstance(reduced, str):  # It goes by its name, as a cached function does.
         return _describe([reduced, getattr(value, "__wrapped__", None)], within)
     _, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
-    parts = [[a for a in arguments if a is not type(value)], state, list(items or ()), list(pairs or ())]
+    parts = [
+        [a for a in arguments or () if a is not type(value)],
+        state,
+        *(list(rest or ()) for rest in (items, pairs)),
+    ]
     return _describe(parts, within) if state is not None or any(parts) else ""
 
 

@@ -21,7 +21,7 @@ from gputok.spec import Spec
 from gputok.structures import packing
 from gputok.version import VERSION
 
-Value = TypeVar("Value")
+Built = TypeVar("Built")
 
 SMALLEST_SOURCE = 1 << 17  # Bytes. A smaller tokenizer is built in a moment.
 _USUAL_MEGABYTES = 1000
@@ -53,13 +53,13 @@ def derived(spec: Spec, original: Spec, edit: str = "") -> Spec:
     return spec
 
 
-def tables_of(spec: Spec, name: str, build: Callable[[], Value], known: Sequence[Any] = ()) -> Value:
+def tables_of(spec: Spec, name: str, build: Callable[[], Built], known: Sequence[Any] = ()) -> Built:
     """What `build` makes of a spec, from which alone it must follow. `known` is as for `packing.pack`."""
     key = _keys.get(spec)
     return _fetch(cache.Entry(name, "tables", key + name), build, known) if key else build()
 
 
-def _fetch(entry: cache.Entry, build: Callable[[], Value], known: Sequence[Any]) -> Value:
+def _fetch(entry: cache.Entry, build: Callable[[], Built], known: Sequence[Any]) -> Built:
     if stored := entry.read():
         with contextlib.suppress(packing.UnpackableError):
             return packing.unpack(stored, known)

@@ -23,7 +23,7 @@ _BLOCK_BITS = 6
 _BLOCK = 1 << _BLOCK_BITS
 
 
-class Cells(NamedTuple):
+class SymbolCells(NamedTuple):
     symbols: I32
     weights: I64  # For each block, the count of its pieces.
     size: int
@@ -60,7 +60,7 @@ class Cells(NamedTuple):
 
 
 @Kernel
-def fill_cells(item: int, pieces: Pieces, order: I64, count: int, cells: Cells) -> None:
+def fill_cells(item: int, pieces: Pieces, order: I64, count: int, cells: SymbolCells) -> None:
     """Copies the pieces that `order` lists into cells that all hold END."""
     at = weight = 0
     for k in range(count):
@@ -78,13 +78,13 @@ def large_buffer(count: int, dtype: type) -> torch.Tensor:
     return torch.from_numpy(np.zeros(count, dtype))
 
 
-def cells_of(pieces: Pieces, launcher: Launcher) -> Cells:
+def cells_of(pieces: Pieces, launcher: Launcher) -> SymbolCells:
     """The pieces are of ids."""
     counts = pieces.counts.numpy()
     order = np.argsort(counts)
     padding = _BLOCK * (np.count_nonzero(np.diff(counts[order])) + 1)
     size = int(pieces.offsets[-1]) + len(counts) + int(padding) + 1
-    cells = Cells(large_buffer(size, np.int32), launcher.empty(size // _BLOCK + 1, torch.int64), size)
+    cells = SymbolCells(large_buffer(size, np.int32), launcher.empty(size // _BLOCK + 1, torch.int64), size)
     cells.symbols.numpy()[:] = END
     launcher.launch(fill_cells, 1, pieces, torch.from_numpy(order), len(order), cells)
     return cells

@@ -17,7 +17,7 @@ import torch
 from gputok.backends.cpu.program import Launcher, Program
 from gputok.limits import MAX_TOKEN_BYTES
 from gputok.structures.tensors import ends_of
-from gputok.training.cells import Cells, large_buffer
+from gputok.training.cells import SymbolCells, large_buffer
 from gputok.training.pairs import (
     BEST,
     INDEX_WORDS,
@@ -77,7 +77,7 @@ class Learnt:
 
 def learn_merges(
     learnt: Learnt,
-    cells: Cells,
+    cells: SymbolCells,
     size: int,
     min_frequency: int,
     launcher: Launcher,
@@ -93,7 +93,7 @@ class _Merger:
     """An index of the cells as they are now. Kernels find and merge pairs, and Python names the tokens."""
 
     def __init__(
-        self, learnt: Learnt, cells: Cells, size: int, min_frequency: int, launcher: Launcher
+        self, learnt: Learnt, cells: SymbolCells, size: int, min_frequency: int, launcher: Launcher
     ) -> None:
         self._learnt, self._size = learnt, size
         self._finding, self._merging = Program(launcher), Program(launcher)

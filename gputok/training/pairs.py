@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import I32, I64, Ints, device, outlined, prefetch
-from gputok.training.cells import END, Cells
+from gputok.training.cells import END, SymbolCells
 from gputok.training.queue import NO_PAIR, SIZE, START, PairQueue, halves_of, pair_of
 
 # The words of an index's state: the best pair and its list, which are out of the queue; the token that it
@@ -23,7 +23,7 @@ _AHEAD = 12  # Places whose cells are being fetched while one is worked on.
 
 
 class PairIndex(NamedTuple):
-    cells: Cells
+    cells: SymbolCells
     queue: PairQueue
     places: Ints  # The pairs' lists, end to end. Each is in ascending order.
     tallies: I64  # [token, TALLY]. Weights and places are zero between calls of `list_pairs`.
@@ -95,7 +95,7 @@ class PairIndex(NamedTuple):
 
 
 @Kernel
-def count_tokens(item: int, cells: Cells, counts: I64) -> None:
+def count_tokens(item: int, cells: SymbolCells, counts: I64) -> None:
     """Adds up the cells that each token starts in."""
     for at in range(cells.size):
         if 0 <= cells.symbols[at] < END:

@@ -10,21 +10,26 @@ from gputok.errors import UnsupportedError
 from gputok.patterns.parser import parse
 from gputok.spec import FIRST_TEXT, WORD_MARK, Pattern, Slot, Spec, Step, Templates
 
-Node = dict[str, Any]
-BYTE_LEVEL: Node = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-_DUMMY_SPACE: Node = {"type": "Prepend", "prepend": " "}
+Component = dict[str, Any]  # As in a tokenizer.json.
+BYTE_LEVEL: Component = {
+    "type": "ByteLevel",
+    "add_prefix_space": False,
+    "trim_offsets": False,
+    "use_regex": False,
+}
+_DUMMY_SPACE: Component = {"type": "Prepend", "prepend": " "}
 _POSSESSIVE_COUNT = re.compile(r"((?:\\p\{\w+\}|\\[dsw])\{[\d,]+\})\+")
 
 
-def sequence(children: str, nodes: Sequence[Node]) -> Node | None:
+def sequence(children: str, nodes: Sequence[Component]) -> Component | None:
     return {"type": "Sequence", children: list(nodes)} if nodes else None
 
 
-def split(pattern: dict[str, str], behavior: str = "Isolated", invert: bool = False) -> Node:
+def split(pattern: dict[str, str], behavior: str = "Isolated", invert: bool = False) -> Component:
     return {"type": "Split", "pattern": pattern, "behavior": behavior, "invert": invert}
 
 
-def parts_of(spec: Spec, names: Mapping[int, str]) -> dict[str, Node | None]:
+def parts_of(spec: Spec, names: Mapping[int, str]) -> dict[str, Component | None]:
     """`names` has the token for each id in the templates."""
     splitters = [pre_tokenizer_of(step) for step in spec.pre_tokenizers]
     normalizers = [node for step in spec.normalizers for node in _normalizers_of(step)]
@@ -50,7 +55,7 @@ def _refusal(what: object) -> UnsupportedError:
     )
 
 
-def _replace(pattern: dict[str, str], content: str) -> Node:
+def _replace(pattern: dict[str, str], content: str) -> Component:
     return {"type": "Replace", "pattern": pattern, "content": content}
 
 
@@ -68,7 +73,7 @@ def _pattern_of(pattern: Pattern) -> dict[str, str]:
     raise _refusal(pattern)
 
 
-def _normalizers_of(step: Step) -> Iterator[Node]:
+def _normalizers_of(step: Step) -> Iterator[Component]:
     dummy_space = [_DUMMY_SPACE] * (getattr(step, "dummy_space", None) == "before")
     match step:
         case specs.UnicodeForm(compatible, composed):
@@ -91,8 +96,8 @@ def _normalizers_of(step: Step) -> Iterator[Node]:
             raise _refusal(step)
 
 
-def pre_tokenizer_of(step: Step) -> Node:
-    def metaspace(mark: str, scheme: str) -> Node:
+def pre_tokenizer_of(step: Step) -> Component:
+    def metaspace(mark: str, scheme: str) -> Component:
         return {"type": "Metaspace", "replacement": mark, "prepend_scheme": scheme, "split": False}
 
     match step:
@@ -107,8 +112,8 @@ def pre_tokenizer_of(step: Step) -> Node:
     raise _refusal(step)
 
 
-def _template_of(templates: Templates, names: Mapping[int, str]) -> Node | None:
-    def piece(slot: Slot) -> Node:
+def _template_of(templates: Templates, names: Mapping[int, str]) -> Component | None:
+    def piece(slot: Slot) -> Component:
         if slot.id >= 0:
             return {"SpecialToken": {"id": names[slot.id], "type_id": slot.type_id}}
         return {"Sequence": {"id": "A" if slot.id == FIRST_TEXT else "B", "type_id": slot.type_id}}
@@ -123,7 +128,7 @@ def _template_of(templates: Templates, names: Mapping[int, str]) -> Node | None:
     }
 
 
-def _decoder_of(spec: Spec) -> Node | None:
+def _decoder_of(spec: Spec) -> Component | None:
     """The inverse of what the pipeline does to bytes, or else to spaces."""
     if specs.ByteChars() in spec.pre_tokenizers:
         return BYTE_LEVEL

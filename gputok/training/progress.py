@@ -4,11 +4,11 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
-Report = Callable[[int], None]
+ShowProgress = Callable[[int], None]
 
 
 @contextlib.contextmanager
-def progress_bar(title: str, unit: str, total: int | None, is_shown: bool | None) -> Iterator[Report]:
+def progress_bar(title: str, unit: str, total: int | None, is_shown: bool | None) -> Iterator[ShowProgress]:
     """Yields a function to tell how many units are done. By default only a terminal gets the bar."""
     if not (sys.stderr and sys.stderr.isatty() if is_shown is None else is_shown):
         yield lambda done: None

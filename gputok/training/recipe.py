@@ -16,7 +16,7 @@ from gputok.formats.source import format_of
 from gputok.spec import AddedToken, BpeModel, ByteChars, Prepend, Step
 from gputok.tokenizer import Tokenizer
 from gputok.training.merging import Learnt
-from gputok.training.parts import BYTE_LEVEL, Node, parts_of, pre_tokenizer_of, sequence, split
+from gputok.training.parts import BYTE_LEVEL, Component, parts_of, pre_tokenizer_of, sequence, split
 
 # The pattern of OpenAI's o200k: words with their case and marks, digits in threes, punctuation, spaces.
 WORD_PATTERN = (
@@ -29,14 +29,14 @@ WORD_PATTERN = (
 SUPERWORD_PATTERN = r"\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{2,}[\r\n/]*| +(?!\S)"
 
 
-def _byte_level_parts() -> dict[str, Node | None]:
+def _byte_level_parts() -> dict[str, Component | None]:
     splitter = sequence("pretokenizers", [split({"Regex": WORD_PATTERN}), BYTE_LEVEL])
     return dict.fromkeys(hf_steps.PARTS) | {"pre_tokenizer": splitter, "decoder": BYTE_LEVEL}
 
 
 @dataclass(frozen=True)
 class Recipe:
-    parts: dict[str, Node | None] = field(default_factory=_byte_level_parts)  # As in a tokenizer.json.
+    parts: dict[str, Component | None] = field(default_factory=_byte_level_parts)  # As in a tokenizer.json.
     model: BpeModel = field(default_factory=lambda: BpeModel({}, []))  # Only its settings count.
     specials: Sequence[AddedToken] = ()
     plain_tokens: Sequence[AddedToken] = ()  # The added tokens that are not special.
@@ -174,7 +174,7 @@ def _special_tokens(given: Any, own: dict[str, AddedToken]) -> Iterator[AddedTok
             yield AddedToken(0, content, special=True, **flags)
 
 
-def _renumbered(post_processor: Node | None, new_ids: dict[int, int]) -> Node | None:
+def _renumbered(post_processor: Component | None, new_ids: dict[int, int]) -> Component | None:
     """A copy that names its tokens by their new ids."""
     copy = json.loads(json.dumps(post_processor))
     for node in hf_steps.components(copy, "processors"):

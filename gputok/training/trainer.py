@@ -21,7 +21,7 @@ from gputok.spec import Source
 from gputok.tokenizer import Tokenizer
 from gputok.training import counting
 from gputok.training.alphabet import encode_pieces, spell_out
-from gputok.training.cells import Cells, cells_of
+from gputok.training.cells import SymbolCells, cells_of
 from gputok.training.merging import Learnt, learn_merges
 from gputok.training.piece_counts import Pieces
 from gputok.training.progress import progress_bar
@@ -150,7 +150,7 @@ def _count(texts: Any, recipes: list[Recipe], show_progress: bool | None) -> lis
     return counted
 
 
-def _first_cells(text: Pieces, learnt: Learnt, recipe: Recipe) -> Cells:
+def _first_cells(text: Pieces, learnt: Learnt, recipe: Recipe) -> SymbolCells:
     suffix = recipe.model.end_of_word_suffix or ""
     pieces = spell_out(text, learnt, _required_chars(recipe), suffix, recipe.ends_in_bytes, LAUNCHER)
     return cells_of(pieces, LAUNCHER)
