@@ -38,7 +38,7 @@ def machine(threads: int) -> dict[str, Any]:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     installed = {package.name: package.version for package in metadata.distributions()}
-    names = "torch numba tokenizers sentencepiece tiktoken transformers datasets"
+    names = "torch llvmlite tokenizers sentencepiece tiktoken transformers datasets"
     names += " gigatoken nanotoken fastokens snaptokens tokie"
     return {
         "cpu": model[1] if model else platform.processor(),

@@ -7,10 +7,12 @@ import sys
 import threading
 from array import array
 from collections.abc import Callable, Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import llvmlite
+
+from gputok.errors import StorageError
 from gputok.garbage import collection_paused
 from gputok.runtime import cache, host
 from gputok.runtime.language import device
@@ -51,41 +53,41 @@ class Kernel:
 
     def ptx(self, signature: Signature) -> bytes:
         self._ptx_signatures.add(signature)
-        return self._code("ptx", signature)
+        return self.code(signature, host.GPU)
 
     def store_builds(self, processors: Sequence[host.Processor]) -> list[cache.Entry]:
         """Makes sure of each build that this process has used: its PTX, or its code for these CPUs."""
-        builds: list[tuple[Any, ...]] = [("ptx", signature) for signature in self._ptx_signatures]
-        builds += [("object_code", *build, processor) for build in self._builds for processor in processors]
+        builds = [(signature, host.GPU, False) for signature in self._ptx_signatures]
+        builds += [(signature, cpu, checked) for signature, checked in self._builds for cpu in processors]
         for build in builds:
-            self._code(*build)
-        return [self._entry(*build) for build in builds]
+            self.code(*build)
+        return [self.entry(*build) for build in builds]
 
     def _load(self, signature: Signature, checked: bool) -> host.HostFunction:
         """Code that was tuned for this CPU; or else portable code, if `gputok compile` left some."""
         with _compiling:
             if (signature, checked) not in self._builds:
-                build = "object_code", signature, checked
-                stored = (self._entry(*build, processor).read() for processor in host.runnable_processors())
-                code = next(filter(None, stored), None) or self._code(*build, host.processor())
+                stored = (self.entry(signature, cpu, checked).read() for cpu in host.runnable_processors())
+                code = next(filter(None, stored), None) or self.code(signature, host.processor(), checked)
                 self._builds[signature, checked] = host.load(bytes(code), self.name)
             return self._builds[signature, checked]
 
-    def _entry(self, target: str, signature: Signature, *options: Any) -> cache.Entry:
-        key = f"{_toolchain()}{target}{options}{digest(self.function, signature)}"
+    def entry(self, signature: Signature, target: host.Processor, checked: bool = False) -> cache.Entry:
+        """A build's place in the cache."""
+        key = f"{_toolchain()}{target}{checked}{digest(self.function, signature)}"
         return cache.Entry(self.name, "kernel", key)
 
-    def _code(self, target: str, signature: Signature, *options: Any) -> bytes:
-        """`target` names a function of `compiler`, which takes the options."""
-        entry = self._entry(target, signature, *options)
+    def code(self, signature: Signature, target: host.Processor, checked: bool = False) -> bytes:
+        """An object file or PTX: from the cache, or else compiled and put there."""
+        entry = self.entry(signature, target, checked)
         with _compiling:
             if stored := entry.read():
                 return bytes(stored)
             _announce()
             with collection_paused():
-                from gputok.runtime import compiler  # Numba takes a while to import.
+                from gputok.runtime import compiler  # Most processes never need it.
 
-                code: bytes = getattr(compiler, target)(self.function, signature, *options)
+                code = compiler.machine_code(self.function, signature, target, checked)
         entry.write(code, _MOST_CACHED_BYTES)
         return code
 
@@ -94,10 +96,13 @@ class Kernel:
 def _toolchain() -> str:
     """All that a build depends on, other than the kernel's own code and its target."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    versions = VERSION, metadata.version("numba"), metadata.version("llvmlite"), sys.version_info[:2]
-    return repr((hashlib.sha256(sources).hexdigest(), versions, host.triple()))
+    return repr((hashlib.sha256(sources).hexdigest(), VERSION, llvmlite.__version__, sys.version_info[:2]))
 
 
 @functools.cache
 def _announce() -> None:
-    print(f"gputok: compiling kernels for first use; they are kept in {cache.folder()}", file=sys.stderr)
+    try:
+        where = f"they are kept in {cache.folder()}"
+    except StorageError:
+        where = "set GPUTOK_CACHE to keep them"
+    print(f"gputok: compiling kernels for first use; {where}", file=sys.stderr)

@@ -1,79 +1,68 @@
-"""Teaches Numba `Lanes`: a vector of bytes, for kernels that only the CPU runs."""
+"""The intrinsics of `Lanes`: a vector of bytes, for kernels that only the CPU runs.
 
-import functools
-import operator
-from typing import Any
+LLVM chooses the instructions of SSE, AVX or NEON for all of them but `translate`.
+"""
 
 from llvmlite import ir
-from numba import types
-from numba.extending import models, register_model
 
-from gputok.runtime import host, language
+from gputok.runtime import language
 from gputok.runtime.language import LANES
-from gputok.runtime.lowering import BYTE, INT, WORD, Call, lowers
+from gputok.runtime.values import BYTE, INT, WORD, Call, lowers
 
 VECTOR = ir.VectorType(BYTE, LANES)
-_ROW = 16  # Entries that one shuffle can choose from.
+_ROW = 16  # Entries that one shuffle can choose from, and the lanes of a NEON register.
 
 
-class LanesType(types.Type):
-    pass
+def _vector(call: Call, value: ir.Value) -> ir.Value:
+    return call.splat(value, LANES)
 
 
-@register_model(LanesType)
-class LanesModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: LanesType) -> None:
-        super().__init__(manager, kind, VECTOR)
-
-
-lanes = LanesType("Lanes")
-
-
-def _vector(call: Call, value: Any) -> Any:
-    return value if value.type == VECTOR else call.splat(value, LANES)
-
-
-def _is_set(call: Call, value: Any) -> Any:
+def _is_set(call: Call, value: ir.Value) -> ir.Value:
     return call.builder.icmp_unsigned("!=", value, VECTOR(None))
 
 
-def _operate(name: str, call: Call) -> Any:
-    return getattr(call.builder, name)(*(_vector(call, value) for value in call.arguments))
-
-
-for _name in ("and_", "or_"):
-    _lowers = lowers(getattr(operator, _name), lambda left, _: lanes if left == lanes else None, LanesType)
-    _lowers(functools.partial(_operate, _name))
-
-
-@lowers(language.load_lanes, lanes)
-def _load_lanes(call: Call) -> Any:
+@lowers(language.load_lanes)
+def _load_lanes(call: Call) -> ir.Value:
     return call.builder.load(call.address(VECTOR), align=1)
 
 
-@lowers(language.store_lanes, types.none)
+@lowers(language.store_lanes)
 def _store_lanes(call: Call) -> None:
     call.builder.store(_vector(call, call.arguments[2]), call.address(VECTOR), align=1)
 
 
-@lowers(language.pick, lanes)
-def _pick(call: Call) -> Any:
+@lowers(language.pick)
+def _pick(call: Call) -> ir.Value:
     condition, *choices = (_vector(call, value) for value in call.arguments)
     return call.builder.select(_is_set(call, condition), *choices)
 
 
 @lowers(language.set_lanes)
-def _set_lanes(call: Call) -> Any:
+def _set_lanes(call: Call) -> ir.Value:
     builder = call.builder
     return builder.zext(builder.bitcast(_is_set(call, call.arguments[0]), ir.IntType(LANES)), WORD)
 
 
-@lowers(language.translate, lanes)
-def _translate(call: Call) -> Any:
-    return (_by_shuffles if "+avx2" in host.processor()[1].split(",") else _by_loads)(call, call.arguments[1])
+@lowers(language.translate)
+def _translate(call: Call) -> ir.Value:
+    if call.processor.is_arm:
+        return _by_table_lookups(call, call.arguments[1])
+    return (_by_shuffles if call.processor.has("avx2") else _by_loads)(call, call.arguments[1])
 
 
-def _by_shuffles(call: Call, text: Any) -> Any:
+def _by_table_lookups(call: Call, text: ir.Value) -> ir.Value:
+    """NEON chooses from four rows at once. Beyond them, `tbl` gives 0 and `tbx` keeps the lane."""
+    builder, register, halves = call.builder, ir.VectorType(BYTE, _ROW), []
+    rows = [builder.load(call.address(register, WORD(first)), align=1) for first in range(0, 0x80, _ROW)]
+    for first in range(0, LANES, _ROW):
+        index = builder.shuffle_vector(text, text, ir.VectorType(INT, _ROW)([*range(first, first + _ROW)]))
+        low = call.llvm("llvm.aarch64.neon.tbl4.v16i8", register, *rows[:4], index)
+        beyond = builder.sub(index, register(4 * _ROW))
+        halves.append(call.llvm("llvm.aarch64.neon.tbx4.v16i8", register, low, *rows[4:], beyond))
+    return builder.shuffle_vector(*halves, ir.VectorType(INT, LANES)([*range(LANES)]))
+
+
+def _by_shuffles(call: Call, text: ir.Value) -> ir.Value:
     """One for each row of the table. An index with its top bit set gives 0."""
     builder, result = call.builder, VECTOR(None)
     twice = ir.VectorType(INT, LANES)([lane % _ROW for lane in range(LANES)])
@@ -86,7 +75,7 @@ def _by_shuffles(call: Call, text: Any) -> Any:
     return result
 
 
-def _by_loads(call: Call, text: Any) -> Any:
+def _by_loads(call: Call, text: ir.Value) -> ir.Value:
     builder, result = call.builder, VECTOR(None)
     indices = builder.and_(text, VECTOR(0x7F))
     for lane in range(LANES):

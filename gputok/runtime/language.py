@@ -4,7 +4,7 @@ A kernel is plain Python over ints, floats, pointers and NamedTuples of them. Ou
 pointer is a contiguous tensor. Inside, `pointer[i]` is always an int64 or a float64, whatever is
 stored, so no value is ever unsigned. Kernels cannot allocate or raise.
 
-Nothing here imports Numba: a process that finds its kernels in the cache never loads it.
+`frontend` has the statements and expressions that a kernel may hold, and `values` the builtins.
 """
 
 from collections.abc import Callable

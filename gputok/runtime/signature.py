@@ -7,11 +7,13 @@ program, if any. An int takes one word and a tensor one (its address), or two in
 checked build (its address and its length). NamedTuples are laid out field by field.
 """
 
+import functools
 import hashlib
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
 from gputok.runtime.language import DEVICE_FUNCTIONS
@@ -24,6 +26,8 @@ FAULTS, SINK, METER_WORDS = 0, 8, 16
 
 # `int`, a tensor's dtype, or (a tuple's class, the signatures of its fields...).
 Signature: TypeAlias = Any
+
+_CONSTANTS = int, float, str, NoneType, np.generic, torch.dtype, BuiltinFunctionType
 
 
 def flatten(value: tuple[Any, ...], words: list[int], checked: bool = False) -> Signature:
@@ -66,41 +70,45 @@ def moved(value: Any, device: torch.device) -> Any:
 
 def digest(function: Callable[..., None], signature: Signature) -> str:
     """A hash of a kernel's code and of every function, method and constant that it can reach."""
-    hasher, seen, on_device = hashlib.sha256(), set(), set(DEVICE_FUNCTIONS)
+    hasher, on_device = hashlib.sha256(), set(DEVICE_FUNCTIONS)
+    seen: dict[object, int] = {}
 
-    def visit(value: Any, scope: dict[str, Any]) -> None:
+    def visit(value: object, names: tuple[str, ...] = (), depth: int = 2) -> None:
+        """`names` are the attributes that code might read of a module or a class: `utf8.encode`."""
         if isinstance(value, tuple):
             hasher.update(b"(%d" % len(value))
-            for part in value:
-                visit(part, scope)
-        elif isinstance(value, CodeType):
-            hasher.update(value.co_code + repr(value.co_names).encode())
-            visit(value.co_consts, scope)
-            visit(tuple(_reachable(scope, value.co_names)), scope)
+            for part in (type(value), *value) if hasattr(value, "_fields") else value:
+                visit(part, names, depth)
+        elif isinstance(value, functools.partial):
+            visit(("partial", value.func, value.args, *value.keywords.items()), names, depth)
+        elif isinstance(value, MethodType):
+            visit(("method", value.__func__, value.__self__), names, depth)
         elif isinstance(value, FunctionType | type):
-            hasher.update(f"{value.__module__}.{value.__qualname__}".encode())
+            hasher.update(b"#%d" % seen.get(value, -1))
             if value not in seen:
-                seen.add(value)
-                visit(contents(value), getattr(value, "__globals__", {}))
-        elif isinstance(value, int | float | torch.dtype):
+                seen[value] = len(seen)
+                (visit_class if isinstance(value, type) else visit_function)(value)
+        elif isinstance(value, _CONSTANTS):
             hasher.update(repr(value).encode() + b",")
+        if isinstance(value, ModuleType | type) and depth:
+            visit(tuple(getattr(value, name) for name in names if name in vars(value)), names, depth - 1)
 
-    def contents(value: Any) -> Any:
-        if isinstance(value, FunctionType):
-            captured = tuple(cell.cell_contents for cell in value.__closure__ or ())
-            return value.__code__, value.__defaults__, captured, hasattr(value, "is_outlined")
-        hasher.update(repr(getattr(value, "_fields", ())).encode())
-        members = vars(value).values()
-        return tuple(m for m in members if isinstance(m, FunctionType) and m in on_device)
+    def visit_function(function: Any) -> None:
+        code, scope = function.__code__, function.__globals__
+        captured = tuple(cell.cell_contents for cell in function.__closure__ or ())
+        given = captured, function.__defaults__, *(function.__kwdefaults__ or {}).items()
+        constants = tuple(None if constant is function.__doc__ else constant for constant in code.co_consts)
+        hasher.update(code.co_code)
+        visit((function.__module__, function.__qualname__, hasattr(function, "is_outlined")))
+        visit((code.co_names, code.co_varnames, constants))
+        visit((given, *(scope[name] for name in code.co_names if name in scope)), code.co_names)
 
-    visit((function, signature), {})
+    def visit_class(cls: Any) -> None:
+        visit((cls.__module__, cls.__qualname__, getattr(cls, "_fields", ())))
+        visit(tuple(getattr(cls, "_field_defaults", {}).items()))
+        for name, member in vars(cls).items():
+            if isinstance(member, int | float) or (isinstance(member, FunctionType) and member in on_device):
+                visit((name, member) if not name.startswith("__") else ())
+
+    visit((function, signature))
     return hasher.hexdigest()
-
-
-def _reachable(scope: dict[str, Any], names: tuple[str, ...], depth: int = 2) -> Iterator[Any]:
-    """What code that uses these names can get from a scope, or through a module in it: `utf8.encode`."""
-    for value in (scope[name] for name in names if name in scope):
-        if not isinstance(value, ModuleType):
-            yield value
-        elif depth:
-            yield from _reachable(vars(value), names, depth - 1)

@@ -118,14 +118,15 @@ from gputok.runtime import host
 from tests.cli.test_compile import use_everything
 
 if sys.argv[2] == "another machine":
-    host.processor = lambda: ("generic", host.portable_processor()[1] + ",-avx512f")
+    other = host.portable_processor()._replace(name="generic")
+    host.processor = lambda: other
 use_everything(Tokenizer.from_file(sys.argv[1], "cpu"))
-print("numba" in sys.modules)
+print("gputok.runtime.compiler" in sys.modules)
 """
 
 
 @pytest.mark.slow
-def test_no_later_call_imports_numba(tmp_path):
+def test_no_later_call_compiles(tmp_path):
     file, folder = tmp_path / "tokenizer.json", tmp_path / "cache"
     file.write_bytes(trained.source("roberta") + b" " * (1 << 17))  # Large enough to have its tables kept.
     command = "from gputok.cli import main; main()"

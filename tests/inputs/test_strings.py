@@ -4,7 +4,6 @@ import pytest
 from gputok import Text
 from gputok.errors import InvalidTypeError, InvalidValueError
 from gputok.inputs import strings
-from gputok.runtime import calls, compiler
 from gputok.runtime.kernel import Kernel
 from tests import helpers, trained
 from tests.texts import TRICKY, sentences
@@ -31,8 +30,6 @@ def test_this_python_has_the_known_layout():
 def test_another_layout_is_noticed(monkeypatch, name, change):
     monkeypatch.setattr(strings, name, getattr(strings, name) + change)
     monkeypatch.setattr(strings, "describe_strings", Kernel(strings.describe_strings.function))
-    monkeypatch.setattr(compiler, "_body", compiler._body.__wrapped__)  # As in a new process.
-    monkeypatch.setattr(calls, "lowered", calls.lowered.__wrapped__)
     assert not strings.layout_is_known.__wrapped__()
 
 

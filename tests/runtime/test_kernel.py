@@ -1,6 +1,5 @@
 """The compiler, its cache, and life inside other people's processes."""
 
-import math
 import multiprocessing
 import os
 import signal
@@ -15,8 +14,7 @@ import torch
 
 from gputok import Text
 from gputok.backends.cpu import collector
-from gputok.errors import DeviceError
-from gputok.runtime import calls, compiler, host, kernel, numba_internals, signature
+from gputok.runtime import host, kernel, signature
 from gputok.runtime.kernel import KERNELS, Kernel
 from gputok.runtime.language import device, load_word
 from gputok.stages import utf8
@@ -76,8 +74,6 @@ def test_editing_a_callee_in_another_module_compiles_again(folder, monkeypatch):
     assert run() == 3
     char_size.__qualname__, char_size.__module__ = "char_size", utf8.__name__
     monkeypatch.setattr(utf8, "char_size", device(char_size))
-    monkeypatch.setattr(compiler, "_body", compiler._body.__wrapped__)  # As in a new process.
-    monkeypatch.setattr(calls, "lowered", calls.lowered.__wrapped__)
     assert run() == 7
 
 
@@ -92,34 +88,14 @@ def test_another_version_of_gputok_compiles_again(folder, monkeypatch):
 def test_portable_code_serves_only_a_processor_that_can_run_it(folder, monkeypatch):
     Kernel(add)(torch.tensor([0, 40]), 1)
     KERNELS[-1].store_builds([host.portable_processor()])
-    monkeypatch.setattr(host, "processor", lambda: ("generic", host.portable_processor()[1] + ",-avx512f"))
+    triple, _, features = host.portable_processor()
+    monkeypatch.setattr(host, "processor", lambda: host.Processor(triple, "generic", f"{features},-avx512f"))
     assert added() == 41
     assert len(list(folder.iterdir())) == 2
-    if host.portable_processor()[1]:
-        monkeypatch.setattr(host, "processor", lambda: ("generic", "-avx2"))
+    if features:
+        monkeypatch.setattr(host, "processor", lambda: host.Processor(triple, "generic", "-avx2"))
         assert added() == 41
         assert len(list(folder.iterdir())) == 3
-
-
-def builtins(item, ints, floats):
-    a, b, x = ints[0], ints[1], floats[0]
-    ints[0], ints[1], ints[2], ints[3] = min(a, b, 0), max(a, b > a), int(x), abs(a) + int(a < b)
-    ints[4], ints[5] = round(x), divmod(a, 4)[1]
-    floats[0], floats[1], floats[2] = max(x, b), min(float(a), x), math.exp(x)
-
-
-@pytest.mark.parametrize(("a", "b", "x"), [(-5, 3, -2.75), (7, -1, 1.25)])
-def test_builtins_mean_what_they_do_in_python(a, b, x):
-    ints, floats = [a, b, 0, 0, 0, 0], [x, 0.0, 0.0]
-    tensors = torch.tensor(ints), torch.tensor(floats, dtype=torch.float64)
-    Kernel(builtins)(*tensors)
-    builtins(0, ints, floats)
-    assert (tensors[0].tolist(), tensors[1].tolist()) == (ints, pytest.approx(floats))
-
-
-def test_a_numba_that_lacks_a_name_is_refused():
-    with pytest.raises(DeviceError, match=r"Numba \d.* lacks numba.core.lowering.Lower.gone"):
-        numba_internals._check(["lowering.Lower", "lowering.Lower.gone"])
 
 
 def test_the_cache_is_private_and_announced(folder, capsys):
@@ -157,7 +133,8 @@ def test_processes_share_a_cold_cache(folder):
 
 _WITHOUT_VECTORS = """
 from gputok.runtime import host
-host.processor = lambda: ("generic", "")
+plain = host.processor()._replace(name="generic", features="")
+host.processor = lambda: plain
 from tests import helpers, texts, trained
 helpers.assert_like_tokenizers(trained.load("bert"), trained.reference("bert"), texts.TRICKY, False)
 """
