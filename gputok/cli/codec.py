@@ -6,7 +6,6 @@ import sys
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
 from gputok.cli.common import DeviceOption, TokenizerOption, coloured, input_lines, load
 from gputok.errors import InvalidValueError
@@ -20,6 +19,8 @@ def encode(
     special_tokens: Annotated[bool, typer.Option(help="Apply the tokenizer's template.")] = True,
 ) -> None:
     """Show the tokens and ids of texts. Into a pipe it prints the ids alone."""
+    from rich.console import Console
+
     tok, console = load(tokenizer, device), Console(soft_wrap=True, highlight=False)
     for batch in [texts] if texts else input_lines():
         for ids in tok.encode_batch(batch, add_special_tokens=special_tokens).tolist():

@@ -6,13 +6,16 @@ import warnings
 from collections.abc import Iterator, Sequence
 from itertools import cycle
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.text import Text as Styled
 
 from gputok.errors import InvalidValueError, NotFoundError
-from gputok.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from rich.text import Text as Styled
+
+    from gputok.tokenizer import Tokenizer
 
 TokenizerOption = Annotated[
     str | None,
@@ -33,12 +36,17 @@ IncludeOption = Annotated[
 ExcludeOption = Annotated[
     list[str] | None, typer.Option(metavar="PATTERN", help="Of a folder, leave these out: README.md.")
 ]
-QuotesOption = Annotated[bool, typer.Option(help="Whether quotes enclose fields in CSV and TSV.")]
+QuotesOption = Annotated[
+    bool | None,
+    typer.Option(help="Whether quotes enclose fields.", show_default="in CSV; in TSV, the content decides"),
+]
 SkipBadOption = Annotated[bool, typer.Option("--skip-bad", help="Skip and count bad records.")]
 _COLOURS = "#c9b8f5", "#b5e3b5", "#f7dc9c", "#f5b3b3", "#a9d8f0"
 
 
-def load(name: str | None, device: str | None) -> Tokenizer:
+def load(name: str | None, device: str | None) -> "Tokenizer":
+    from gputok.tokenizer import Tokenizer
+
     if name is None:
         return Tokenizer.default(device)
     if name.lower().endswith((".json", ".model")) and not Path(name).exists():
@@ -75,7 +83,9 @@ def visible(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def coloured(tokens: Sequence[str]) -> Styled:
+def coloured(tokens: Sequence[str]) -> "Styled":
+    from rich.text import Text as Styled
+
     return Styled.assemble(
         *((visible(token), f"black on {colour}") for token, colour in zip(tokens, cycle(_COLOURS)))
     )

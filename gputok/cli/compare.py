@@ -4,13 +4,9 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-import numpy as np
 import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text as Styled
 
 from gputok.cli.common import (
     KINDS_HELP,
@@ -24,16 +20,17 @@ from gputok.cli.common import (
     load,
     visible,
 )
-from gputok.cli.documents import documents
 from gputok.errors import InvalidValueError
-from gputok.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from gputok.tokenizer import Tokenizer
 
 
 @dataclass
 class Fit:
     """What one tokenizer has made of one file so far."""
 
-    tok: Tokenizer
+    tok: "Tokenizer"
     texts: int = 0
     size: int = 0
     tokens: int = 0
@@ -42,6 +39,8 @@ class Fit:
     changed: int = 0  # Texts that do not decode to themselves.
 
     def add(self, texts: list[str]) -> None:
+        import numpy as np
+
         # A special token's text in the file is only text, or a literal <unk> would count as unknown.
         rows = self.tok.encode_batch(
             texts, add_special_tokens=False, split_special_tokens=True, dropout=0.0
@@ -67,14 +66,13 @@ class Fit:
         }
 
 
-def _stand_ins(tok: Tokenizer) -> tuple[list[int], list[int]]:
+def _stand_ins(tok: "Tokenizer") -> tuple[list[int], list[int]]:
     """The ids that the model gives for text that it has no token for: its unknown token, and its bytes.
 
     The attribute `unk_token` will not do, since GPT-2 and its kin name one that they never use.
     """
     model = tok._vocabulary.spec.model
     named = (
-        getattr(model, "late_unk_id", None),
         getattr(model, "unk_id", None),
         model.vocab.get(getattr(model, "unk_token", None) or ""),
     )
@@ -108,6 +106,8 @@ def compare(
     skip_bad: SkipBadOption = False,
 ) -> None:
     """Show how well each tokenizer fits each file."""
+    from gputok.cli.documents import documents
+
     loaded = (
         {name: load(name, device) for name in tokenizer} if tokenizer else {"default": load(None, device)}
     )
@@ -128,12 +128,14 @@ def compare(
     if as_json:
         print(json.dumps(rows, indent=2))
     else:
-        console = Console()
-        console.width = console.width if console.is_terminal else 10_000  # A pipe gets each row on one line.
-        console.print(_table(rows))
+        _print_table(rows)
 
 
-def _table(rows: Sequence[dict[str, Any]]) -> Table:
+def _print_table(rows: Sequence[dict[str, Any]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text as Styled
+
     table = Table(box=None, pad_edge=False)
     for title in ("file", "tokenizer"):
         table.add_column(title, overflow="fold")
@@ -149,7 +151,9 @@ def _table(rows: Sequence[dict[str, Any]]) -> Table:
             _percent(row["byte_fallback_share"]),
             "yes" if row["round_trips"] else f"no, {row['changed_texts']:,} of {row['texts']:,}",
         )
-    return table
+    console = Console()
+    console.width = console.width if console.is_terminal else 10_000  # A pipe gets each row on one line.
+    console.print(table)
 
 
 def _percent(share: float) -> str:

@@ -1,19 +1,19 @@
 """`gputok verify`: the only place where the package asks a reference library to encode."""
 
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from gputok.cli.common import KINDS_HELP, DeviceOption, FieldOption, TokenizerOption, load, visible
-from gputok.cli.documents import documents
 from gputok.errors import InvalidValueError, MissingExtraError, UnsupportedError
-from gputok.formats.checks import parse_json
-from gputok.formats.hf_version2 import is_version2
-from gputok.formats.source import Source
-from gputok.formats.tekken import tekken_parts
-from gputok.formats.tiktoken_ranks import read_ranks
+
+if TYPE_CHECKING:
+    from gputok.spec import RowCuts, Source
+
+Reference = Callable[[list[str]], list[list[int]]]
 
 
 def verify(
@@ -23,10 +23,12 @@ def verify(
     field: FieldOption = "text",
 ) -> None:
     """Compare the ids of your texts with the reference library's. Exits with 1 if any differ."""
+    from gputok.cli.documents import documents
+
     tok, checked = load(tokenizer, device), 0
     source = tok._source
     try:
-        reference = _reference(source)
+        reference = _reference(source, tok._vocabulary.spec.row_cuts)
     except ModuleNotFoundError as error:
         raise MissingExtraError(f"verify needs the reference library: pip install {error.name}") from error
     has_template = source.kind == "tokenizers"
@@ -54,7 +56,7 @@ def verify(
     print(f"All {checked:,} texts have the same ids as in {source.kind}.")
 
 
-def _reference(source: Source) -> Callable[[list[str]], list[list[int]]]:
+def _reference(source: "Source", cuts: "RowCuts | None") -> Reference:
     if source.parts.get("normalizer") or "pre_tokenizer" in source.parts:
         raise UnsupportedError(
             f"{source.name} was saved with a normaliser or pre-tokenizer from with_pipeline, which "
@@ -64,19 +66,30 @@ def _reference(source: Source) -> Callable[[list[str]], list[list[int]]]:
         from sentencepiece import SentencePieceProcessor
 
         return SentencePieceProcessor(model_proto=source.data).encode
-    if source.kind in ("tiktoken", "tekken"):
-        from tiktoken import Encoding
-
-        is_tekken = source.kind == "tekken"
-        ranks, pattern = (
-            tekken_parts(source.data)[:2] if is_tekken else (read_ranks(source.data), source.pattern)
-        )
-        return Encoding("", pat_str=pattern, mergeable_ranks=ranks, special_tokens={}).encode_ordinary_batch
-    return _tokenizers_reference(source)
+    return _tokenizers_reference(source) if source.kind == "tokenizers" else _tiktoken_reference(source, cuts)
 
 
-def _tokenizers_reference(source: Source) -> Callable[[list[str]], list[list[int]]]:
+def _tiktoken_reference(source: "Source", cuts: "RowCuts | None") -> Reference:
+    """Kimi's class cuts a long text before tiktoken sees it."""
+    from tiktoken import Encoding
+
+    from gputok.formats.tekken import tekken_parts
+    from gputok.formats.tiktoken_ranks import read_ranks
+    from gputok.inputs.row_cuts import cut
+
+    is_tekken = source.kind == "tekken"
+    ranks, pattern = tekken_parts(source.data)[:2] if is_tekken else (read_ranks(source.data), source.pattern)
+    encode = Encoding("", pat_str=pattern, mergeable_ranks=ranks, special_tokens={}).encode_ordinary_batch
+    if cuts is None:
+        return encode
+    return lambda texts: [list(chain.from_iterable(encode(cut(text, cuts)))) for text in texts]
+
+
+def _tokenizers_reference(source: "Source") -> Reference:
     import tokenizers
+
+    from gputok.formats.checks import parse_json
+    from gputok.formats.hf_version2 import is_version2
 
     compiles = hasattr(tokenizers.Tokenizer, "compile")  # From 1.0 on, only a compiled tokenizer encodes.
     if not compiles and is_version2(parse_json(source.data)):

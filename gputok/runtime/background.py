@@ -16,7 +16,7 @@ from gputok.errors import InvalidValueError
 Item = TypeVar("Item")
 
 _AHEAD = 2
-_PATIENCE_SECONDS = 10  # For a thread that was told to stop. Only a stalled source takes this long.
+_JOIN_SECONDS = 10  # For a thread that was told to stop. Only a stalled source takes this long.
 
 
 class _Producer(threading.Thread):
@@ -29,13 +29,13 @@ class _Producer(threading.Thread):
         super().__init__(name="gputok-ahead", daemon=True)
         self.items, self.device, self.is_stopping = items, device, False
         self.made: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
-        self.room = threading.Semaphore(_AHEAD)
+        self.free_slots = threading.Semaphore(_AHEAD)
 
     def run(self) -> None:
         try:
             if self.device.type == "cuda":  # Or the thread would also make a context on GPU 0.
                 torch.cuda.set_device(self.device)
-            while self.room.acquire() and not self.is_stopping:
+            while self.free_slots.acquire() and not self.is_stopping:
                 self.made.put((next(self.items), None))
             raise SystemExit  # Anyone who still waits must not take this for the end of the items.
         except BaseException as error:
@@ -48,9 +48,9 @@ class _Producer(threading.Thread):
         """Waits until the thread has finished with its source."""
         if self.is_alive() and not self.is_stopping:
             self.is_stopping = True
-            self.room.release()
+            self.free_slots.release()
             if threading.current_thread() is not self:  # The garbage collector can run on any thread.
-                self.join(_PATIENCE_SECONDS)
+                self.join(_JOIN_SECONDS)
 
 
 @atexit.register

@@ -4,6 +4,8 @@ torch runs large operations on a pool of OpenMP threads. GNU's runtime does not 
 the child's first large operation would wait for that pool for ever. Since OpenMP 5 the pool can be
 released just before the fork, and each process then makes a new one when it needs it. Older builds
 of torch lack that call. There the child gets one torch thread, as a DataLoader's workers do.
+
+Importing gputok imports this module, but not torch. Until something else does, there is no pool.
 """
 
 import ctypes
@@ -11,9 +13,6 @@ import functools
 import os
 import sys
 import threading
-from typing import Any
-
-import torch
 
 _PAUSE_SOFT = 1  # omp_pause_soft, which keeps the settings.
 
@@ -22,13 +21,18 @@ _parent_threads = 0  # How many threads torch had, if it was limited to one at a
 
 def threads_before_fork() -> int:
     """The count that gputok's own threads keep in a child where torch lost its pool; otherwise 0."""
-    return _parent_threads if _parent_threads and not torch.utils.data.get_worker_info() else 0
+    return _parent_threads if _parent_threads and not sys.modules["torch"].utils.data.get_worker_info() else 0
+
+
+def _gnu_openmp() -> ctypes.CDLL | None:
+    """torch's OpenMP runtime, if it is GNU's. LLVM's and Intel's look after a fork themselves."""
+    extension = sys.modules.get("torch._C")
+    return _gnu_openmp_in(extension.__file__) if extension else None
 
 
 @functools.cache
-def _gnu_openmp() -> Any:
-    """torch's OpenMP runtime, if it is GNU's. LLVM's and Intel's look after a fork themselves."""
-    library = ctypes.CDLL(torch._C.__file__)  # A look-up also searches the libraries that it links to.
+def _gnu_openmp_in(path: str) -> ctypes.CDLL | None:
+    library = ctypes.CDLL(path)  # A look-up also searches the libraries that it links to.
     is_gnu = hasattr(library, "GOMP_barrier") and not hasattr(library, "kmp_set_blocktime")
     return library if is_gnu else None
 
@@ -41,9 +45,11 @@ def _release_torch_pool() -> None:
 def _avoid_torch_pool() -> None:
     global _parent_threads
     runtime = _gnu_openmp()
-    if runtime and not hasattr(runtime, "omp_pause_resource_all") and torch.get_num_threads() > 1:
-        _parent_threads = torch.get_num_threads()
-        torch.set_num_threads(1)
+    if runtime and not hasattr(runtime, "omp_pause_resource_all"):
+        torch = sys.modules["torch"]
+        if torch.get_num_threads() > 1:
+            _parent_threads = torch.get_num_threads()
+            torch.set_num_threads(1)
 
 
 def _unlock_cached_properties() -> None:
