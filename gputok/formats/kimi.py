@@ -6,6 +6,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from gputok.errors import FormatError
 from gputok.formats.classes import TokenizerClass, remote_classes
 from gputok.formats.tiktoken_ranks import Ranks
 from gputok.spec import AddedToken, RowCuts, Source, Spec
@@ -45,9 +46,17 @@ def is_kimi(config: Mapping[str, Any]) -> bool:
 
 def reserved_tokens(first: int, named: Mapping[int, AddedToken]) -> list[AddedToken]:
     """`first` is the number of ranks, and `named` has the config's tokens by id."""
+    end = first + _RESERVED
+    last = end + sum(index >= end for index in named)  # Tokens that were added later follow with no gap.
+    if misplaced := [index for index in named if not first <= index < last]:
+        raise FormatError(
+            f"The id {misplaced[0]} does not follow {first:,} ranks: is {Kimi.file_name} truncated?"
+        )
+    if len({token.content for token in named.values()} - {""}) < len(named):
+        raise FormatError("An added token is empty or repeated.")
     return [
         AddedToken(index, named[index].content, named[index].special)
         if index in named
         else AddedToken(index, f"<|reserved_token_{index}|>", special=True)
-        for index in range(first, first + _RESERVED)
+        for index in range(first, end)
     ]

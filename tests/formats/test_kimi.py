@@ -73,6 +73,13 @@ def test_another_class_of_the_same_name_is_refused(tmp_path):
         Tokenizer.from_pretrained(write_folder(tmp_path, "tokenization_other"))
 
 
+def test_ranks_that_were_cut_short_are_refused(tmp_path):
+    ranks = write_folder(tmp_path) / "tiktoken.model"
+    ranks.write_bytes(b"".join(ranks.read_bytes().splitlines(keepends=True)[:-9]))
+    with pytest.raises(ValueError, match=r"tiktoken\.model truncated"):
+        Tokenizer.from_pretrained(tmp_path)
+
+
 def test_cuts():
     rng = random.Random(0)
     for _ in range(500):
@@ -83,6 +90,7 @@ def test_cuts():
         assert cut(text, RowCuts(every=17, longest_run=3)) == list(parts_of(text, 17, 3))
 
 
+@pytest.mark.slow
 def test_long_runs_are_cut(tmp_path, backend):
     tok = on(backend, Tokenizer.from_pretrained(write_folder(tmp_path), "cpu"))
     if not isinstance(tok._encoder, CuttingEncoder):  # The simulator brings an encoder of its own.
