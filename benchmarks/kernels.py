@@ -41,7 +41,7 @@ def _label(kernel, arguments) -> str:
 def kernel_seconds(tok: Tokenizer, warm: list[str], texts: list[str]) -> dict[str, float]:
     """With caches that know only `warm`. torch must be set to one thread."""
     twin, launcher = tok.to(CPU), TimedLauncher()
-    twin._encoder = Encoder(CpuBackend(tok._encoder.backend.compiled, launcher), CPU)
+    twin._encoder = Encoder(CpuBackend(tok._encoder.backend.pipeline, launcher), CPU)
     twin.encode_batch(warm, add_special_tokens=False, dtype=torch.int32)
     launcher.seconds.clear()
     start = time.thread_time()

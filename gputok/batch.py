@@ -34,7 +34,7 @@ class Batch(dict[str, Any]):
     max_length_q: int
     max_length_k: int
 
-    # After a call that did not synchronise: one int64 on the device, nonzero if the input was bad.
+    # With `return_status=True`, if the call did not synchronise: an int64 on the device, 0 if all was well.
     status: torch.Tensor | None = None
 
     if not TYPE_CHECKING:  # A type checker would take any misspelt name for a key.
@@ -71,6 +71,6 @@ class Batch(dict[str, Any]):
         return [None if value < 0 else value for value in values]
 
     def raise_for_status(self) -> None:
-        """Raises if a call that did not synchronise met bad input, and so gave only padding."""
+        """Raises if a call with `return_status=True` met bad input, and so gave only padding."""
         if self.status is not None and (status := int(self.status)):
             raise InvalidValueError(_FAILURES.get(status, _OUTGROWN))

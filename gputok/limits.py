@@ -1,5 +1,6 @@
 """What gputok refuses, and quickly. Each limit is far above what published tokenizers need."""
 
+IGNORED_ID = -100  # Not a token: the label that torch's losses skip.
 MAX_TOKEN_ID = (1 << 24) - 2  # Ids and ranks share words with other fields in the tables.
 MAX_MERGES = (1 << 24) - 2
 MAX_TOKEN_BYTES = 1 << 14

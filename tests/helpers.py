@@ -20,7 +20,7 @@ def on(backend, tok, chunk=None, **options):
     else:
         twin = tok.to("cuda" if backend == "cuda" else "cpu")
     if backend == "checked":
-        twin._encoder = Encoder(CpuBackend(tok._encoder.backend.compiled, CheckedLauncher()), CPU)
+        twin._encoder = Encoder(CpuBackend(tok._encoder.backend.pipeline, CheckedLauncher()), CPU)
     if backend == "cuda":
         twin._encoder.backend.host_weight = 0  # Small batches must reach the GPU too.
     if chunk:

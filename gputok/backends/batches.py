@@ -1,16 +1,16 @@
 """Takes a batch of texts, in whatever form, to tokens on any back end."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
 from gputok.backends.interface import Backend, Source
-from gputok.backends.request import NO_LIMIT, BadText, Frame, Joined, Request, Tokens
+from gputok.backends.request import NO_LIMIT, BadText, Frame, Joined, OriginsLag, Request, Tokens
 from gputok.backends.truncation import encode_enough, encode_whole
 from gputok.errors import InvalidValueError
 from gputok.inputs import containers
-from gputok.inputs.rows import rows_of_strings
 from gputok.inputs.text import Text
 from gputok.models.model import NO_UNKNOWN_TOKEN
 
@@ -19,13 +19,13 @@ Result = TypeVar("Result")
 
 def encode(backend: Backend, texts: Any, request: Request) -> Tokens:
     """The tokens of every row, or at least as many as the request needs."""
-    return _with_source(backend, texts, request, lambda source: _encode(backend, source, request))
+    return _with_source(backend, texts, request, functools.partial(_encode, backend))
 
 
 def encode_joined(backend: Backend, texts: Any, request: Request, frame: Frame, dtype: torch.dtype) -> Joined:
     """The rows in their template, end to end."""
 
-    def run(source: Source) -> Joined:
+    def run(source: Source, request: Request) -> Joined:
         if request.limit == NO_LIMIT and not (
             backend.fits_one_run(source, request) or backend.pipeline.model.can_fail
         ):
@@ -36,7 +36,9 @@ def encode_joined(backend: Backend, texts: Any, request: Request, frame: Frame, 
     return _with_source(backend, texts, request, run)
 
 
-def _with_source(backend: Backend, texts: Any, request: Request, run: Callable[[Source], Result]) -> Result:
+def _with_source(
+    backend: Backend, texts: Any, request: Request, run: Callable[[Source, Request], Result]
+) -> Result:
     """Reads the input. If it proves not to be Unicode, names the row, or mends it and tries again."""
     backend.check_process()
     if type(texts) is not list and containers.is_arrow(texts):
@@ -44,17 +46,20 @@ def _with_source(backend: Backend, texts: Any, request: Request, run: Callable[[
     if not isinstance(texts, Text):
         texts = containers.as_list(texts)
     try:
-        return run(_source_of(backend, texts, request))
+        return run(_source_of(backend, texts, request), request)
+    except OriginsLag:
+        request = request._replace(may_cut=False)
     except BadText:
         rows = containers.byte_rows(texts.data, texts.offsets) if isinstance(texts, Text) else texts
-    return run(_source_of(backend, containers.repaired(rows, request.replace_errors), request))
+        texts = containers.repaired(rows, request.replace_errors)
+    return _with_source(backend, texts, request, run)
 
 
 def _source_of(backend: Backend, texts: Any, request: Request) -> Source:
     if request.sampling is not None and not isinstance(texts, Text):
         # Random numbers follow a piece's place in bytes, which strings do not tell.
         texts = Text.from_strings(texts, errors="replace" if request.replace_errors else "strict")
-    return backend.source_of(texts) if isinstance(texts, Text) else rows_of_strings(texts)
+    return backend.source_of(texts) if isinstance(texts, Text) else backend.source_of_strings(texts)
 
 
 def _encode(backend: Backend, source: Source, request: Request) -> Tokens:

@@ -2,19 +2,21 @@
 
 import ctypes
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from gputok.backends.interface import Backend
-from gputok.backends.request import NO_LIMIT, Frame, Request
+from gputok.backends.request import NO_LIMIT, OFFSETS, WORD_IDS, Frame, Request, Tokens
 from gputok.compile.cuts import Cuts
-from gputok.inputs.rows import ADDRESS, COUNT, ENTRY, WEIGHT, WIDTH, HostRows
+from gputok.inputs.batching import batch_bounds
+from gputok.inputs.rows import ADDRESS, COUNT, ENTRY, UTF8, WEIGHT, WIDTH, HostRows
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import I64, device, host_memory
 from gputok.spec import FIRST_TEXT
+from gputok.stages import utf8
+from gputok.structures.tensors import ends_of
 
 _CUT_REACH = 1 << 12  # Text with no cut in so many characters is unlikely to have one soon.
 
@@ -26,6 +28,7 @@ class Chunk(NamedTuple):
     weight: int
     opens: bool = True  # Otherwise it continues a row, and starts with the letter before its cut.
     closes: bool = True
+    first_char: int = 0  # Where it starts in its row, if offsets are wanted.
 
     def own_rows(self) -> HostRows:
         if (self.first, self.stop) == (0, self.rows.size):
@@ -48,26 +51,49 @@ class Chunk(NamedTuple):
         return Frame(slots, skip=backend.letter_sizes[letter - ord("a")])
 
 
+class Numbering:
+    """Takes chunks in order, and makes the offsets and word ids of a row's parts go on from each other."""
+
+    def __init__(self) -> None:
+        self._last_word = 0
+
+    def shifts(self, chunk: Chunk, tokens: Tokens, frame: Frame) -> dict[str, int]:
+        """What to add to each column. A part's spare letter ends the last word of the part before."""
+        if chunk.opens and chunk.closes:
+            return {}
+        shift, words = 0, tokens.columns.get(WORD_IDS)
+        if words is not None:
+            shift = 0 if chunk.opens else self._last_word - int(words[frame.skip - 1])
+            self._last_word = 0 if chunk.closes else shift + int(words[int(tokens.ends[0]) - 1])
+        return {OFFSETS: chunk.first_char, WORD_IDS: shift}
+
+
 def whole(rows: HostRows) -> Chunk:
     return Chunk(rows, 0, rows.size, rows.weight)
 
 
 def divide(backend: Backend, rows: HostRows, weight: int, request: Request, frame: Frame) -> Iterator[Chunk]:
     """Chunks of about `weight`, and under twice that unless a row is longer and cannot be cut."""
-    may_cut = not request.is_aligned and frame.limit == NO_LIMIT
-    entries = rows.entries()
-    ends = entries[:, WEIGHT]
-    heavy = np.flatnonzero(entries[:, COUNT] >= weight)
-    even = np.searchsorted(ends, np.arange(weight, rows.weight, weight), "right")
-    for first, stop in pairwise(np.unique(np.concatenate([[0, rows.size], even, heavy, heavy + 1])).tolist()):
+    ends = rows.entries()[:, WEIGHT]
+    for first, stop in batch_bounds(ends, weight):
         chunk = Chunk(rows, first, stop, int(ends[stop - 1] - (ends[first - 1] if first else 0)))
-        if chunk.weight >= 2 * weight and may_cut and backend.compiled.cuts.resumable:
-            yield from _parts(chunk, weight, backend.compiled.cuts)
+        if chunk.weight >= 2 * weight and frame.limit == NO_LIMIT and _can_resume(backend, request):
+            yield from _parts(chunk, weight, backend.pipeline.cuts, request.offsets)
         else:
             yield chunk
 
 
-def _parts(chunk: Chunk, weight: int, cuts: Cuts) -> Iterator[Chunk]:
+def _can_resume(backend: Backend, request: Request) -> bool:
+    """Words are numbered on from the tokens of the letter before a cut, so it must have some."""
+    cuts = backend.pipeline.cuts
+    if not (cuts.resumable and request.may_cut) or request.sampling is not None:
+        return False
+    return not (request.word_ids and backend.pipeline.model.drops) or bool(
+        cuts.keeps_letters and all(backend.letter_sizes)
+    )
+
+
+def _parts(chunk: Chunk, weight: int, cuts: Cuts, counts_chars: bool) -> Iterator[Chunk]:
     count = chunk.weight - 1
     places = np.arange(weight, count - weight // 2, weight)
     reach = min(_CUT_REACH, weight // 2)
@@ -76,8 +102,9 @@ def _parts(chunk: Chunk, weight: int, cuts: Cuts) -> Iterator[Chunk]:
     starts = np.append(0, stops[:-1] - 1)
     entry = chunk.rows.entries()[[chunk.first] * len(stops)]
     parts = chunk.rows.with_entries(_narrowed(entry, starts, stops))
-    for k, size in enumerate((stops - starts).tolist()):
-        yield Chunk(parts, k, k + 1, size + 1, opens=k == 0, closes=k + 1 == len(stops))
+    firsts = ends_of(count_chars(parts.entries()) - 1) if counts_chars else starts
+    for k, (size, first) in enumerate(zip((stops - starts).tolist(), firsts.tolist())):
+        yield Chunk(parts, k, k + 1, size + 1, k == 0, k + 1 == len(stops), first)
 
 
 def shorten(rows: HostRows, cuts: Cuts, units: int, keep_end: bool) -> tuple[HostRows, np.ndarray]:
@@ -100,7 +127,7 @@ def _unit(table: I64, entry: int, index: int) -> int:
 
 @device
 def _is_among(letters: int, unit: int) -> bool:
-    return 0 <= unit - 0x61 < 26 and letters >> unit - 0x61 & 1 != 0
+    return 0 <= unit - 0x61 < 26 and (letters >> (unit - 0x61)) & 1 != 0
 
 
 @device
@@ -117,6 +144,23 @@ def _nearest_cut(table: I64, entry: int, cuts: Cuts, at: int, step: int, reach: 
             return at
         at += step
     return -1
+
+
+def count_chars(entries: np.ndarray) -> np.ndarray:
+    """The characters in each of some rows, or parts of rows."""
+    counts = entries[:, COUNT].copy()
+    if (entries[:, WIDTH] == UTF8).any():
+        count_utf8_chars(torch.from_numpy(entries.ravel()), len(entries), torch.from_numpy(counts))
+    return counts
+
+
+@Kernel
+def count_utf8_chars(item: int, table: I64, rows: int, counts: I64) -> None:
+    for row in range(rows):
+        data, inner = host_memory(table[ENTRY * row + ADDRESS], 1), 0
+        for k in range(counts[row] if table[ENTRY * row + WIDTH] == UTF8 else 0):
+            inner += utf8.is_continuation(data[k])
+        counts[row] -= inner
 
 
 @Kernel

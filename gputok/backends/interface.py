@@ -1,19 +1,20 @@
 """All that the rest of gputok knows of a back end."""
 
-import functools
 import string
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from gputok.backends.layout import Matrix
 from gputok.backends.request import Frame, Joined, Padding, Request, Tokens
-from gputok.compile.compiled import Compiled
 from gputok.compile.pipeline import Pipeline
+from gputok.compile.schedule import Mode, Schedule
 from gputok.inputs.rows import HostRows, rows_of_strings
 from gputok.inputs.text import Text
+from gputok.runtime.kernel import Kernel
+from gputok.runtime.signature import Signature
+from gputok.spec import Step
 
 Source = HostRows | Text
 
@@ -29,24 +30,46 @@ class Collator(ABC):
 
     @abstractmethod
     def join(self, tokens: Tokens, frame: Frame, dtype: torch.dtype) -> Joined:
-        """The rows end to end. Their locations are passed on as they are."""
+        """The rows end to end. Their columns are laid out alike, in the same dtype."""
 
     @abstractmethod
     def pad(self, tokens: Tokens, frame: Frame, padding: Padding) -> Matrix:
         """No row may be longer than the padding's width."""
 
+    @abstractmethod
+    def pad_column(self, tokens: Tokens, frame: Frame, padding: Padding, name: str) -> torch.Tensor:
+        """One of the tokens' columns, laid out as `pad` lays out their ids."""
+
 
 class Backend(ABC):
     """Takes text to tokens on one device. Any number of threads may call it."""
 
-    compiled: Compiled
-    pipeline: Pipeline  # The plain one, on this device.
+    pipeline: Pipeline
     collator: Collator
     device: torch.device
 
     @abstractmethod
+    def schedule(self, mode: Mode) -> Schedule:
+        """What it runs in a mode, with the tables on its device."""
+
+    @abstractmethod
+    def kernels(self, mode: Mode) -> Iterator[tuple[Kernel, Signature]]:
+        """The builds that the mode's schedule needs."""
+
+    @abstractmethod
+    def normalize(self, steps: tuple[Step, ...], text: Text) -> tuple[Text, torch.Tensor]:
+        """Runs only these normalisers, on valid UTF-8. It may synchronise.
+
+        For each byte of the result, it also gives the index of a byte of the character that it came from.
+        """
+
+    @abstractmethod
     def source_of(self, text: Text) -> Source:
         """The form in which this back end would rather read a `Text`."""
+
+    def source_of_strings(self, texts: Sequence[object]) -> Source:
+        """The same for a list, whose items may prove not to be strings."""
+        return rows_of_strings(texts)
 
     @abstractmethod
     def fits_one_run(self, source: Source, request: Request) -> bool:
@@ -74,8 +97,8 @@ class Backend(ABC):
         """Whether `encode_padded` is the better way to pad this text to a fixed shape."""
         return False
 
-    def runner_for(self, *batches: Any) -> "Backend":
-        """This back end, or another that would be quicker for these texts."""
+    def runner_for(self, *batches: object, request: Request = Request()) -> "Backend":  # noqa: B008
+        """This back end; or another, if that would be quicker for these texts or this one fails its check."""
         return self
 
     def receive(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -85,8 +108,11 @@ class Backend(ABC):
     def check_process(self) -> None:  # noqa: B027
         """Raises if this back end cannot be used in this process."""
 
-    @functools.cached_property
+    @property
     def letter_sizes(self) -> list[int]:
         """How many tokens each letter makes alone. The text after a cut starts with a spare letter."""
+        return self.pipeline.cached("letters", self._count_letters)
+
+    def _count_letters(self) -> list[int]:
         with self.encode(rows_of_strings(string.ascii_lowercase), Request()) as tokens:
             return (tokens.ends[: tokens.rows] - tokens.starts[: tokens.rows]).tolist()

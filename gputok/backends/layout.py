@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gputok.backends.request import Frame, Padding, Tokens
+from gputok.backends.request import FILLERS, Frame, Padding, Tokens
 from gputok.errors import InvalidValueError
 from gputok.limits import MAX_PADDED_CELLS
 from gputok.runtime.language import I32, I64, Ints, device
@@ -52,9 +52,22 @@ class Layout(NamedTuple):
 def row_holding(offsets: I64, low: int, high: int, cell: int) -> int:
     """The last row from `low` to `high` whose offset is `cell` or less."""
     while low < high:
-        middle = low + high + 1 >> 1
+        middle = (low + high + 1) >> 1
         low, high = (middle, high) if offsets[middle] <= cell else (low, middle - 1)
     return low
+
+
+class Column(NamedTuple):
+    """Values that are laid out as the ids are."""
+
+    values: Ints  # [token, depth]
+    depth: int
+    filler: int  # For padding, and for the template's own tokens.
+    shift: int  # Added to each value.
+
+
+def column_of(name: str, values: torch.Tensor, shift: int = 0) -> Column:
+    return Column(values.contiguous(), values.dim(), FILLERS.get(name, 0), shift)
 
 
 class Matrix(NamedTuple):

@@ -1,15 +1,17 @@
 """What a call asks of a back end, and what it gets back."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeAlias
 
 import torch
 
+from gputok.compile.schedule import Mode
+from gputok.limits import IGNORED_ID
 from gputok.spec import FIRST_TEXT, Slot
 from gputok.stages.added import MATCH_SPECIAL
+from gputok.stages.positions import Positions
 
 NO_LIMIT = 1 << 62
-IGNORED_ID = -100  # The label that torch's losses skip.
 OFFSETS, WORD_IDS = "offset_mapping", "word_ids"
 # The columns that can stand beside ids, and what each holds for padding and for a template's tokens.
 FILLERS = {
@@ -22,8 +24,10 @@ FILLERS = {
     "sequence_ids": -1,
     "special_tokens_mask": 1,
 }
-# The columns of `Tokens.locations`.
-CHAR_START, CHAR_END, WORD, LEADING_BLANKS, TRAILING_BLANKS = range(5)
+BLANKS = "blanks"  # One more, which is used up when offsets are trimmed: see `Positions`.
+Columns: TypeAlias = Mapping[str, torch.Tensor]  # Each is [token], or [token, 2] for offsets and blanks.
+NO_COLUMNS: Columns = {}
+_MODES = (Mode(), Mode(positions=True)), (Mode("samples"), Mode("samples", positions=True))
 
 
 class Request(NamedTuple):
@@ -35,15 +39,17 @@ class Request(NamedTuple):
     sampling: float | None = None  # How random the tokens are: BPE's dropout, or Unigram's alpha.
     seed: int = 0
     replace_errors: bool = False
+    may_cut: bool = True  # Whether a long row may be divided among runs.
 
     @property
-    def locates(self) -> bool:
-        return self.offsets or self.word_ids
+    def mode(self) -> Mode:
+        return _MODES[self.sampling is not None][self.offsets or self.word_ids]
 
-    @property
-    def is_aligned(self) -> bool:
-        """Whether the run must know where each character came from."""
-        return self.offsets or self.word_ids or self.sampling is not None
+    def columns_of(self, positions: Positions) -> Columns:
+        """Those that it asks for."""
+        trims = self.offsets and len(positions.blanks) == len(positions.offsets)
+        wanted = zip((OFFSETS, WORD_IDS, BLANKS), positions, (self.offsets, self.word_ids, trims))
+        return {name: values for name, values, is_wanted in wanted if is_wanted}
 
 
 class Frame(NamedTuple):
@@ -74,7 +80,7 @@ class Tokens(NamedTuple):
     ends: torch.Tensor
     rows: int
     longest: int | None = None  # Of any row. Known only where the rows lie end to end and fill `ids`.
-    locations: torch.Tensor | None = None  # int32 [token, 5]
+    columns: Columns = NO_COLUMNS  # Indexed as `ids` is.
     release: Callable[[], None] | None = None
 
     def __enter__(self) -> "Tokens":
@@ -90,11 +96,15 @@ class Joined(NamedTuple):
 
     ids: torch.Tensor
     offsets: torch.Tensor
-    locations: torch.Tensor | None = None
+    columns: Columns = NO_COLUMNS
 
     def as_tokens(self) -> Tokens:
         offsets = self.offsets
-        return Tokens(self.ids, offsets[:-1], offsets[1:], len(offsets) - 1, None, self.locations)
+        return Tokens(self.ids, offsets[:-1], offsets[1:], len(offsets) - 1, None, self.columns)
+
+
+class OriginsLag(Exception):
+    """A charsmap has made a row's offsets lag behind (see `ByGrapheme`), so the row cannot be divided."""
 
 
 class BadText(Exception):

@@ -1,34 +1,48 @@
 """`gputok inspect`."""
 
 from collections import Counter
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text as Styled
 
-from gputok.backends.cpu.stepwise import pieces_after_each_step
 from gputok.cli.common import DeviceOption, TokenizerOption, coloured, load, visible
-from gputok.formats.settings import ROLES
-from gputok.spec import FIRST_TEXT, PieceDecoder, Spec
-from gputok.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from rich.text import Text as Styled
+
+    from gputok.tokenizer import Tokenizer
 
 
 def inspect(
     text: Annotated[str | None, typer.Argument(help="A text to follow through the stages.")] = None,
     tokenizer: TokenizerOption = None,
     device: DeviceOption = None,
+    offsets: Annotated[
+        bool, typer.Option("--offsets", help="Show the schedule that also finds offsets.")
+    ] = False,
+    cuda: Annotated[bool, typer.Option("--cuda", help="Show CUDA's schedule, even with no GPU.")] = False,
 ) -> None:
-    """Show a tokenizer's pipeline, model and tables, and what each stage does to a text."""
+    """Show a tokenizer's pipeline, schedule, model and tables, and what each step does to a text."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text as Styled
+
+    from gputok.backends.cpu.trace import pieces_after_each_step
+    from gputok.compile.lowering import lower
+    from gputok.compile.schedule import Mode
+    from gputok.formats.settings import ROLES
+
     tok, console = load(tokenizer, device), Console(highlight=False)
-    spec = tok._vocabulary.spec
+    spec, backend = tok._vocabulary.spec, tok._encoder.backend
+    is_cuda = cuda or backend.device.type == "cuda"
+    schedule = lower(backend.pipeline, "cuda" if is_cuda else "cpu", Mode(positions=offsets))
     sizes: Counter[str] = Counter()
     for name, tensor in tok.tables.items():
         sizes[".".join(name.split(".")[: 1 + name[0].isdigit()])] += tensor.nbytes
     roles = {role: token for role in ROLES if (token := getattr(tok, role))}
     sections: dict[str, list[tuple[str, str | Styled]]] = {
-        "Pipeline": _pipeline(tok, spec),
+        "Pipeline": _pipeline(tok),
+        f"Schedule for {schedule.mode}, on {schedule.target}": list(schedule.describe()),
         "Model": [
             (name, str(value))
             for name, value in {"vocab_size": len(tok), **tok.model_details(), **roles}.items()
@@ -37,11 +51,13 @@ def inspect(
     }
     if text is not None:
         ids = tok.encode(text)
-        stages = [(name, _shown(pieces, console)) for name, pieces in pieces_after_each_step(spec, text)]
+        stages = [
+            (name, _shown(pieces, console.is_terminal)) for name, pieces in pieces_after_each_step(spec, text)
+        ]
         tokens = [tok.id_to_token(index) or "" for index in ids]
         sections["Text"] = [
             *stages,
-            ("model, template", _shown(tokens, console)),
+            ("model, template", _shown(tokens, console.is_terminal)),
             ("ids", str(ids)),
             ("decoded", tok.decode(ids)),
         ]
@@ -54,11 +70,14 @@ def inspect(
         console.print(Styled(title, "bold"), table, "")
 
 
-def _shown(pieces: list[str], console: Console) -> str | Styled:
-    return coloured(pieces) if console.is_terminal else "|".join(pieces)
+def _shown(pieces: list[str], in_colour: bool) -> "str | Styled":
+    return coloured(pieces) if in_colour else "|".join(pieces)
 
 
-def _pipeline(tok: Tokenizer, spec: Spec) -> list[tuple[str, str | Styled]]:
+def _pipeline(tok: "Tokenizer") -> list[tuple[str, "str | Styled"]]:
+    from gputok.spec import FIRST_TEXT, PieceDecoder
+
+    spec = tok._vocabulary.spec
     slots = (
         "$A" if slot.id == FIRST_TEXT else str(tok.id_to_token(slot.id)) for slot in spec.templates.single
     )

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from gputok.backends.interface import Backend
-from gputok.backends.request import CHAR_END, CHAR_START, NO_LIMIT, WORD, Request, Tokens
+from gputok.backends.request import NO_LIMIT, OFFSETS, WORD_IDS, Request, Tokens
 from gputok.collate.encoder import Encoder
 from gputok.errors import renumbering
 from gputok.inputs import containers
@@ -17,7 +17,7 @@ from gputok.spec import RowCuts
 
 
 class CuttingEncoder(Encoder):
-    normalizes_on_host = True
+    prepares_on_host = True
 
     def __init__(self, inner: Encoder, cuts: RowCuts) -> None:
         super().__init__(inner.backend, inner.device)
@@ -59,13 +59,14 @@ class CuttingEncoder(Encoder):
 def _joined(parts: Tokens, rows: np.ndarray, chars_before: np.ndarray) -> Tokens:
     """The parts' tokens lie end to end. A row's characters and words are counted on from part to part."""
     edges = [0, *parts.ends[: parts.rows].tolist()]
-    if (locations := parts.locations) is not None:
-        for part in np.flatnonzero(chars_before).tolist():
-            start, end = edges[part : part + 2]
-            locations[start:end, [CHAR_START, CHAR_END]] += int(chars_before[part])
-            if start > edges[rows.searchsorted(rows[part])]:
-                locations[start:end, WORD] += locations[start - 1, WORD] + 1
+    offsets, words = parts.columns.get(OFFSETS), parts.columns.get(WORD_IDS)
+    for part in np.flatnonzero(chars_before).tolist():
+        start, end = edges[part : part + 2]
+        if offsets is not None:
+            offsets[start:end] += int(chars_before[part])
+        if words is not None and start > edges[rows.searchsorted(rows[part])]:
+            words[start:end] += words[start - 1] + 1
     bounds = torch.from_numpy(np.array(edges)[rows.searchsorted(np.arange(rows[-1] + 2))]).to(
         parts.ids.device
     )
-    return Tokens(parts.ids, bounds[:-1], bounds[1:], len(bounds) - 1, None, locations)
+    return Tokens(parts.ids, bounds[:-1], bounds[1:], len(bounds) - 1, None, parts.columns)

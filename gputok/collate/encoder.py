@@ -1,4 +1,4 @@
-"""Carries a plan out."""
+"""Carries a plan out: tokenizes, fits the rows to their length, and has them laid out."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,25 +7,36 @@ import torch
 
 from gputok.backends import batches
 from gputok.backends.cpu.building import compile_spec
-from gputok.backends.devices import backend_for
+from gputok.backends.devices import backend_for, collator_for, usable
 from gputok.backends.interface import Backend
 from gputok.backends.request import NO_LIMIT, Frame, Padding, Request, Tokens
 from gputok.batch import Batch
-from gputok.collate import operator, spans
-from gputok.collate.extras import MASK_EXTRAS, add_mask_extras, add_token_extras
+from gputok.collate import fitting, operator
+from gputok.collate.layouts import (
+    MASK_EXTRAS,
+    Deliver,
+    FittedRows,
+    batch_of,
+    needs_sequences,
+    padded_width,
+    ragged_of,
+)
 from gputok.collate.options import Plan
-from gputok.collate.words import flatten_words, rows_of_words
-from gputok.errors import InvalidTypeError, InvalidValueError, renumbering
-from gputok.inputs.text import Text, TrustedText
+from gputok.collate.words import flatten_words, group_words, rows_of_words
+from gputok.compile.schedule import Mode
+from gputok.errors import InvalidTypeError, renumbering
+from gputok.inputs.text import Text, Texts, TrustedText
 from gputok.ragged import Ragged
 from gputok.spec import FIRST_TEXT, Spec
 from gputok.structures.tensors import CPU
+
+Generator = torch.Generator | None
 
 
 class Encoder:
     """`device` is where results go, which is not where the kernels run if they cannot run there."""
 
-    normalizes_on_host = False  # If so, every call gets its tokens from `tokens_of`.
+    prepares_on_host = False  # If so, every call gets its tokens from `tokens_of`.
 
     def __init__(self, backend: Backend, device: torch.device) -> None:
         self.backend, self.device = backend, device
@@ -34,36 +45,37 @@ class Encoder:
         self._can_fail = backend.pipeline.model.can_fail
 
     def tables(self) -> Iterator[tuple[str, torch.Tensor]]:
-        return self.backend.pipeline.tables()
+        return self.backend.schedule(Mode()).tables()
 
     def tokens_of(self, backend: Backend, texts: Any, request: Request) -> Tokens:
         """The rows end to end, with no template."""
         return batches.encode_joined(backend, texts, request, Frame(), torch.int32).as_tokens()
 
-    def ragged(self, texts: Any, pairs: Any, plan: Plan, generator: Any) -> Ragged:
-        if plan.pair or plan.extras or plan.has_types:
-            batch = self.batch(texts, pairs, plan, generator)
-            mask, samples = batch.pop("attention_mask") != 0, batch.pop("overflow_to_sample_mapping", None)
-            offsets = torch.nn.functional.pad(mask.sum(1).cumsum(0), (1, 0))
-            rows = Ragged(batch.pop("input_ids")[mask], offsets, **{k: v[mask] for k, v in batch.items()})
-            rows.overflow_to_sample_mapping = samples
-            return rows
-        runner = self.backend.runner_for(texts)
-        if plan.words or self.normalizes_on_host:
-            tokens, _ = spans.fit(_all_tokens(self, runner, texts, plan, generator), plan)
-            ids, offsets, _ = runner.collator.join(tokens, plan.frame, plan.dtype)
-        else:
-            request = _seeded(plan.request, generator)
-            ids, offsets, _ = batches.encode_joined(runner, texts, request, plan.frame, plan.dtype)
-        if runner is not self.backend:
-            ids, offsets = self.backend.receive([ids, offsets])
-        return Ragged(ids, offsets).to(self.device) if self._moves else Ragged(ids, offsets)
+    def ragged(self, texts: Texts, pairs: Texts | None, plan: Plan, generator: Generator) -> Ragged:
+        if self._needs_fitting(plan) or plan.has_types or (plan.extras and needs_sequences(plan)):
+            return self.fitted(texts, pairs, plan, generator).joined()
+        runner = self.backend.runner_for(texts, request=plan.request)
+        joined = batches.encode_joined(
+            runner, texts, _seeded(plan.request, generator), plan.frame, plan.dtype
+        )
+        return ragged_of(joined, plan, self._delivery_from(runner))
 
-    def row(self, text: Any, plan: Plan, generator: Any) -> list[int]:
+    def batch(self, texts: Texts, pairs: Texts | None, plan: Plan, generator: Generator) -> Batch:
+        if self._needs_fitting(plan):
+            return self.fitted(texts, pairs, plan, generator).padded()
+        if isinstance(texts, Text) and self._can_skip_sync(texts, plan):
+            return self._batch_without_sync(texts, plan)
+        runner = self.backend.runner_for(texts, request=plan.request)
+        with batches.encode(runner, texts, _seeded(plan.request, generator)) as tokens:
+            return FittedRows(tokens, plan, runner.collator, self._delivery_from(runner)).padded()
+
+    def row(self, text: Any, plan: Plan, generator: Generator) -> list[int]:
         """One text's ids. A short string takes less time than making tensors would, so it gets none."""
         request, frame, ids = plan.request, plan.frame, None
-        if type(text) is str and not (
-            plan.words or self._can_fail or request.is_aligned or self.normalizes_on_host
+        if (
+            type(text) is str
+            and not (plan.words or self._can_fail or self.prepares_on_host)
+            and request.sampling is None
         ):
             ids = self.backend.runner_for([text]).encode_short(text, request.specials)
         if ids is None or len(ids) > frame.limit:
@@ -73,23 +85,48 @@ class Encoder:
             row += ids if slot.id == FIRST_TEXT else [slot.id]
         return row
 
-    def batch(self, texts: Any, pairs: Any, plan: Plan, generator: Any) -> Batch:
-        runner = self.backend
-        if plan.pair or plan.words or "overflow_to_sample_mapping" in plan.extras or self.normalizes_on_host:
-            runner = runner.runner_for(texts, pairs) if plan.pair else runner.runner_for(texts)
-            batch = _fitted_batch(self, runner, texts, pairs, plan, generator)
-        elif isinstance(texts, Text) and self._can_skip_sync(texts, plan):
-            batch = self._batch_without_sync(texts, plan)
-        else:
-            runner = runner.runner_for(texts)
-            with batches.encode(runner, texts, _seeded(plan.request, generator)) as tokens:
-                batch = _padded(runner, plan, tokens)
-        if plan.as_numpy:
-            batch.raise_for_status()
-            return Batch({name: tensor.numpy() for name, tensor in batch.to(CPU).items()})
-        if runner is not self.backend:
-            batch = Batch(zip(batch, self.backend.receive(list(batch.values()))))
-        return batch.to(self.device) if self._moves else batch
+    def fitted(self, texts: Texts, pairs: Texts | None, plan: Plan, generator: Generator) -> FittedRows:
+        """Rows that are cut to size once all their tokens are known. They can be laid out many times."""
+        sides = (texts, pairs)[: 1 + plan.pair]
+        runner = self.backend.runner_for(*sides, request=plan.request)
+        tokens = [self._all_tokens(runner, side, plan, generator) for side in sides]
+        fitted, samples = fitting.fit(fitting.side_by_side(*tokens) if plan.pair else tokens[0], plan)
+        return FittedRows(fitted, plan, runner.collator, self._delivery_from(runner), samples)
+
+    def fitted_from(self, rows: Ragged, plan: Plan) -> FittedRows:
+        """The same, for whole rows with no template that are tokenized already. Their columns come along."""
+        collator = collator_for(rows.device)
+        rows = rows.to(collator.device)
+        tokens = Tokens(
+            rows.ids.contiguous(),
+            rows.offsets[:-1].long(),
+            rows.offsets[1:].long(),
+            len(rows),
+            None,
+            rows.columns,
+        )
+        fitted, samples = fitting.fit(tokens, plan)
+        return FittedRows(
+            fitted, plan, collator, None if collator.device == self.device else self._move, samples
+        )
+
+    def _needs_fitting(self, plan: Plan) -> bool:
+        return plan.pair or plan.words or plan.has_windows or self.prepares_on_host
+
+    def _all_tokens(self, backend: Backend, texts: Texts | None, plan: Plan, generator: Generator) -> Tokens:
+        request = _seeded(plan.request, generator)
+        if not plan.words:
+            return self.tokens_of(backend, texts, request)
+        words, bounds = flatten_words(rows_of_words(texts))
+        with renumbering(lambda word: int(bounds.searchsorted(word, "right")) - 1):
+            tokens = self.tokens_of(backend, words, request._replace(word_ids=False))
+        return group_words(tokens, bounds, request.word_ids)
+
+    def _delivery_from(self, runner: Backend) -> Deliver | None:
+        return self._move if self._moves else None if runner is self.backend else self.backend.receive
+
+    def _move(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        return [tensor.to(self.device) for tensor in tensors]
 
     def _can_skip_sync(self, text: Text, plan: Plan) -> bool:
         """Whether the result's shape is known beforehand, and nothing else needs the host."""
@@ -100,101 +137,30 @@ class Encoder:
             and MASK_EXTRAS.issuperset(plan.extras)
         )
         is_here = text.device == self.backend.device and not isinstance(text, TrustedText)
-        if not (is_fixed and is_plain and is_here) or self._can_fail:
+        if not (is_fixed and is_plain and is_here) or self._can_fail or plan.as_numpy:
             return False
         return torch.compiler.is_compiling() or self.backend.prefers_no_sync(text)
 
     def _batch_without_sync(self, text: Text, plan: Plan) -> Batch:
-        slots = [value for slot in plan.frame.slots for value in slot]
-        ids, mask, types, status = torch.ops.gputok.encode_padded(
-            text.data,
-            text.offsets,
-            self.handle,
-            plan.request.specials,
-            slots,
-            _width(plan, plan.width),
-            plan.frame.limit,
-            plan.frame.keep_end,
-            plan.pad_id,
-            plan.pad_left,
-            plan.has_types,
-            plan.dtype,
+        padding = Padding(
+            padded_width(plan, plan.width), plan.pad_id, plan.pad_left, plan.has_types, plan.dtype
         )
-        batch = _basics(ids, mask, types, plan)
+        matrix, status = operator.encode_padded(
+            self.backend, self.handle, text, plan.request.specials, plan.frame, padding, plan.returns_status
+        )
+        batch = batch_of(matrix, plan)
         batch.status = status
-        return batch
+        return batch.to(self.device) if self._moves else batch
 
 
 def encoder_for(spec: Spec, device: torch.device, like: Encoder | None = None) -> Encoder:
     """`like` is an encoder of the same model and pre-tokenizers, whose tables may be reused."""
-    known = like.backend.compiled if like else None
-    compiled = known if known and known.spec is spec else compile_spec(spec, known)
-    return Encoder(backend_for(compiled, device), device)
+    known = like.backend.pipeline if like else None
+    pipeline = known if known and known.spec is spec else compile_spec(spec, known)
+    return Encoder(backend_for(pipeline, device), usable(device))
 
 
-def _fitted_batch(
-    encoder: Encoder, backend: Backend, texts: Any, pairs: Any, plan: Plan, generator: Any
-) -> Batch:
-    """For pairs, words and windows, whose rows are cut to size once all tokens are known."""
-    tokens = _all_tokens(encoder, backend, texts, plan, generator)
-    if plan.pair:
-        tokens = spans.side_by_side(tokens, _all_tokens(encoder, backend, pairs, plan, generator))
-    tokens, samples = spans.fit(tokens, plan)
-    batch = _padded(backend, plan, tokens)
-    if "overflow_to_sample_mapping" in plan.extras:
-        batch["overflow_to_sample_mapping"] = samples.to(plan.dtype)
-    return batch
-
-
-def _all_tokens(encoder: Encoder, backend: Backend, texts: Any, plan: Plan, generator: Any) -> Tokens:
-    if not plan.words:
-        return encoder.tokens_of(backend, texts, _seeded(plan.request, generator))
-    words, bounds = flatten_words(rows_of_words(texts))
-    with renumbering(lambda word: int(bounds.searchsorted(word, "right")) - 1):
-        tokens = encoder.tokens_of(backend, words, _seeded(plan.request, generator))
-    return spans.group_words(tokens, (bounds[1:] - bounds[:-1]).tolist())
-
-
-def _padded(backend: Backend, plan: Plan, tokens: Tokens) -> Batch:
-    if plan.padding == "max_length" and plan.budget != NO_LIMIT:
-        longest = plan.width
-    elif tokens.longest is not None and plan.padding != "do_not_pad":
-        longest = min(tokens.longest, plan.frame.limit) + len(plan.frame.slots) - 1 if tokens.rows else 0
-    else:
-        total, longest = backend.collator.measure(tokens, plan.frame)
-        if plan.padding == "do_not_pad" and total != longest * tokens.rows:
-            raise InvalidValueError("padding=False needs rows of equal length. For others, use encode_batch.")
-    if plan.padding == "max_length" and longest > plan.width:
-        raise InvalidValueError(
-            f"A row has {longest} tokens, more than max_length={plan.width}. Pass truncation=True."
-        )
-    width = longest if plan.padding == "do_not_pad" else _width(plan, longest)
-    padding = Padding(width, plan.pad_id, plan.pad_left, plan.has_types, plan.dtype)
-    matrix = backend.collator.pad(tokens, plan.frame, padding)
-    batch = _basics(matrix.ids, matrix.mask, matrix.kinds, plan)
-    if plan.extras and not MASK_EXTRAS.issuperset(plan.extras):
-        add_token_extras(batch, tokens, width, plan, backend)
-    return batch
-
-
-def _width(plan: Plan, longest: int) -> int:
-    width = plan.width if plan.padding == "max_length" else longest
-    return -(-width // plan.multiple) * plan.multiple
-
-
-def _basics(ids: torch.Tensor, mask: torch.Tensor, types: torch.Tensor, plan: Plan) -> Batch:
-    batch = Batch()
-    batch["input_ids"] = ids
-    if plan.has_types:
-        batch["token_type_ids"] = types
-    if plan.has_mask:
-        batch["attention_mask"] = mask
-    if plan.extras:
-        add_mask_extras(batch, ids, mask, plan)
-    return batch
-
-
-def _seeded(request: Request, generator: Any) -> Request:
+def _seeded(request: Request, generator: Generator) -> Request:
     """Sampling takes one number from the generator, or from torch's global one."""
     if request.sampling is None:
         return request

@@ -20,18 +20,7 @@ import torch
 
 from gputok.backends import batches
 from gputok.backends.interface import Backend
-from gputok.backends.request import (
-    CHAR_END,
-    CHAR_START,
-    LEADING_BLANKS,
-    NO_LIMIT,
-    TRAILING_BLANKS,
-    WORD,
-    Frame,
-    Joined,
-    Request,
-    Tokens,
-)
+from gputok.backends.request import BLANKS, NO_LIMIT, OFFSETS, WORD_IDS, Frame, Joined, Request, Tokens
 from gputok.collate.encoder import Encoder, encoder_for
 from gputok.inputs import containers
 from gputok.inputs.text import Text, TrustedText
@@ -42,9 +31,8 @@ from gputok.structures.tensors import CPU
 
 _OPEN, _CLOSE = "\U0010fffe", "\U0010ffff"  # Two noncharacters, around a marker's number.
 _STRETCH = 0  # The finder's id for the text between added tokens, whose own ids count from 1.
-_BLANKS = [LEADING_BLANKS, TRAILING_BLANKS]
-# A character of rewritten text has a token's columns for its location. In place of a word, it has its kind.
-_KIND, _COLUMNS = WORD, 5
+# The place of a character of rewritten text: its offsets in the original, its kind, and a marker's blanks.
+_START, _END, _KIND, _LEADING, _COLUMNS = 0, 1, 2, 3, 5
 _TEXT, _MARKER, _GAP = range(3)
 
 
@@ -53,7 +41,7 @@ def _marker(number: int) -> str:
 
 
 class FunctionEncoder(Encoder):
-    normalizes_on_host = True
+    prepares_on_host = True
 
     def __init__(self, spec: Spec, device: torch.device, like: Encoder | None = None) -> None:
         self._function, rest = spec.normalizers[:1], after_function(spec)
@@ -81,16 +69,17 @@ class FunctionEncoder(Encoder):
         sizes = np.array([len(row) for row in rows], np.int64)
         text = _with_trust(rows, places, sizes, texts, request.specials)
 
-        request = request._replace(
-            specials=TRUST_SPECIAL, limit=NO_LIMIT, offsets=request.locates or self._needs_gaps
-        )
-        joined = batches.encode_joined(backend, text, request, Frame(), torch.int32)
-        return (joined if joined.locations is None else _in_original(joined, places, sizes)).as_tokens()
+        locates = request.offsets or request.word_ids or self._needs_gaps
+        inner = request._replace(specials=TRUST_SPECIAL, limit=NO_LIMIT, offsets=locates)
+        joined = batches.encode_joined(backend, text, inner, Frame(), torch.int32)
+        return (_in_original(joined, places, sizes, request.offsets) if locates else joined).as_tokens()
 
     def _rewritten(self, texts: list[str], found: Joined) -> tuple[list[str], np.ndarray]:
         """The rows for the kernels, and the place in its original of each of their characters."""
-        assert found.locations is not None
-        numbers, locations = found.ids.tolist(), found.locations.numpy()
+        numbers, locations = found.ids.tolist(), np.zeros((len(found.ids), _COLUMNS), np.int32)
+        locations[:, :_KIND] = found.columns[OFFSETS].numpy()
+        if BLANKS in found.columns:
+            locations[:, _LEADING:] = found.columns[BLANKS].numpy()
         rows, places = [], [np.zeros((0, _COLUMNS), np.int32)]
         for row, (text, (first, last)) in enumerate(zip(texts, pairwise(found.offsets.tolist()))):
             parts = []
@@ -99,11 +88,11 @@ class FunctionEncoder(Encoder):
                     parts.append(_marker_part(number, location, _MARKER))
                     continue
                 try:
-                    stretch, place = self._normalized_part(text, location[CHAR_START], location[CHAR_END])
+                    stretch, place = self._normalized_part(text, location[_START], location[_END])
                 except Exception as error:
                     error.add_note(f"The normaliser raised this in row {row}.")
                     raise
-                if self._needs_gaps and not parts and stretch and place[0, CHAR_START]:
+                if self._needs_gaps and not parts and stretch and place[0, _START]:
                     parts.append(_marker_part(0, location, _GAP))
                 parts.append((stretch, place))
             rows.append("".join(part for part, _ in parts))
@@ -113,7 +102,7 @@ class FunctionEncoder(Encoder):
     def _normalized_part(self, text: str, start: int, end: int) -> tuple[str, np.ndarray]:
         string = normalized_by(self._function, text[start:end])
         place = np.zeros((len(string), _COLUMNS), np.int32)
-        place[:, [CHAR_START, CHAR_END]] = np.array(spans_of(string), np.int32).reshape(-1, 2) + start
+        place[:, [_START, _END]] = np.array(spans_of(string), np.int32).reshape(-1, 2) + start
         return string.normalized, place
 
 
@@ -140,7 +129,7 @@ def _with_trust(
     if specials == TRUST_SPECIAL and len(places):
         starts_char = _starts_char(given.data.cpu().numpy())
         chars_before = np.append(0, starts_char.cumsum())[given.offsets.cpu().numpy()[:-1]]
-        sources = chars_before.repeat(sizes) + places[:, CHAR_START]
+        sources = chars_before.repeat(sizes) + places[:, _START]
         is_trusted = given.trusted.cpu().numpy()[starts_char].take(sources, mode="clip") != 0
     is_close = np.frombuffer("".join(rows).encode("utf-32-le"), np.uint32) == ord(_CLOSE)
     is_trusted = (places[:, _KIND] != _TEXT) | (is_trusted & ~is_close)
@@ -154,22 +143,26 @@ def _starts_char(utf8: np.ndarray) -> np.ndarray:
     return utf8 & 0xC0 != 0x80
 
 
-def _in_original(joined: Joined, places: np.ndarray, sizes: np.ndarray) -> Joined:
-    """Moves the tokens' locations from the rewritten rows to the original ones, and drops the gaps."""
-    assert joined.locations is not None
-    ids, offsets, locations = (tensor.cpu().numpy().copy() for tensor in (*joined[:2], joined.locations))
-    row = np.arange(len(sizes)).repeat(np.diff(offsets))
+def _in_original(joined: Joined, places: np.ndarray, sizes: np.ndarray, keeps_offsets: bool) -> Joined:
+    """Moves the tokens' positions from the rewritten rows to the original ones, and drops the gaps."""
+    offsets = joined.offsets.cpu().numpy().copy()
+    columns = {name: values.cpu().numpy() for name, values in joined.columns.items()}
+    row, spans = np.arange(len(sizes)).repeat(np.diff(offsets)), columns.pop(OFFSETS)
     base, last_char = (sizes.cumsum() - sizes)[row], sizes[row] - 1
-    first, last = (
-        places[base + chars.clip(0, last_char)]
-        for chars in (locations[:, CHAR_START], locations[:, CHAR_END] - 1)
-    )
-    locations[:, CHAR_START], locations[:, CHAR_END] = first[:, CHAR_START], last[:, CHAR_END]
-    locations[:, _BLANKS] = np.where(first[:, [_KIND]] == _MARKER, first[:, _BLANKS], locations[:, _BLANKS])
+    first, last = (places[base + chars.clip(0, last_char)] for chars in (spans[:, 0], spans[:, 1] - 1))
+    blanks = columns.pop(BLANKS, None)
+    if keeps_offsets:
+        columns[OFFSETS] = np.column_stack([first[:, _START], last[:, _END]])
+    if keeps_offsets and blanks is not None:
+        columns[BLANKS] = np.where(first[:, [_KIND]] == _MARKER, first[:, _LEADING:], blanks)
 
     is_gap = first[:, _KIND] == _GAP
     gaps = np.bincount(row[is_gap], minlength=len(sizes))
-    locations[:, WORD] -= gaps[row]
+    if WORD_IDS in columns:
+        columns[WORD_IDS] -= gaps[row]
     offsets[1:] -= gaps.cumsum()
-    arrays = ids[~is_gap], offsets, locations[~is_gap]
-    return Joined(*(torch.from_numpy(array).to(joined.ids.device) for array in arrays))
+    device = joined.ids.device
+    kept = {name: torch.from_numpy(values[~is_gap]).to(device) for name, values in columns.items()}
+    return Joined(
+        joined.ids[torch.from_numpy(~is_gap).to(device)], torch.from_numpy(offsets).to(device), kept
+    )

@@ -24,7 +24,7 @@ _library = torch.library.Library("gputok", "DEF")
 _library.define(
     "encode_padded(Tensor data, Tensor offsets, int engine, int specials, int[] slots, int width, "
     "int limit, bool keep_end, int pad_id, bool pad_left, bool has_types, ScalarType dtype, "
-    "bool returns_status=True) "
+    "bool returns_status=False) "
     "-> (Tensor ids, Tensor mask, Tensor types, Tensor status)",
     # Inductor's own graphs forbid a warm-up call to keep memory, as our workspaces do.
     tags=[torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else [],
@@ -91,7 +91,7 @@ def _encode_padded(
     pad_left: bool,
     has_types: bool,
     dtype: torch.dtype,
-    returns_status: bool = True,
+    returns_status: bool = False,
 ) -> Tensors:
     backend, text = _backends.get(handle), Text(data, offsets)
     frame = Frame(tuple(map(Slot, slots[::2], slots[1::2])), limit, keep_end)
@@ -114,7 +114,7 @@ def _encode_padded(
 
 
 def _shapes(data: torch.Tensor, offsets: torch.Tensor, *arguments: Any) -> Tensors:
-    width, has_types, dtype, returns_status = arguments[3], *(*arguments, True)[8:11]
+    width, has_types, dtype, returns_status = arguments[3], *(*arguments, False)[8:11]
     shape = offsets.shape[0] - 1, width
     ids, mask, types = (
         data.new_empty(size, dtype=dtype) for size in (shape, shape, shape if has_types else (0,))

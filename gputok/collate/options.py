@@ -62,6 +62,7 @@ class CallOptions(RaggedOptions, total=False):
     return_position_ids: bool
     return_length: bool
     return_labels: bool
+    return_status: bool
 
 
 # Their defaults.
@@ -98,6 +99,7 @@ CALL_OPTIONS: dict[str, Any] = ENCODING_OPTIONS | {
     "return_tensors": "pt",
     "return_token_type_ids": None,
     "return_attention_mask": True,
+    "return_status": False,
     **dict.fromkeys(_EXTRAS, False),
 }
 RAGGED_OPTIONS = {name: CALL_OPTIONS[name] for name in RaggedOptions.__annotations__}
@@ -120,7 +122,10 @@ class Plan(NamedTuple):
     has_types: bool
     has_mask: bool
     extras: tuple[str, ...]
+    has_windows: bool
+    trims: tuple[bool, ...]  # As in `Templates`.
     as_numpy: bool
+    returns_status: bool
 
 
 class Context(NamedTuple):
@@ -196,7 +201,10 @@ def make_plan(context: Context, given: Mapping[str, Any], known: Mapping[str, An
         ),
         has_mask=options["return_attention_mask"] is not False,
         extras=extras,
+        has_windows=bool(options["return_overflowing_tokens"]),
+        trims=context.spec.templates.trims,
         as_numpy=options["return_tensors"] == "np",
+        returns_status=bool(options["return_status"]),
     )
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from gputok.backends.devices import collator_for
-from gputok.backends.request import FILLERS, Frame, Padding, Tokens
+from gputok.backends.request import Frame, Padding, Tokens
 from gputok.batch import Batch
 from gputok.errors import InvalidTypeError, check_choice, check_count
 from gputok.ragged import as_ragged
@@ -27,20 +27,12 @@ def pad_sequences(
     if max_length is None:
         max_length = int(rows.lengths.max()) if len(rows) else 0
     width = check_count("max_length", max_length)
-    tokens = Tokens(rows.ids, rows.offsets, rows.offsets[1:], len(rows))
+    tokens = Tokens(rows.ids, rows.offsets, rows.offsets[1:], len(rows), None, rows.columns)
     padding = Padding(width, pad_id, padding_side == "left", False, torch.int64)
-    matrix = collator.pad(tokens, Frame(limit=width), padding)
+    frame = Frame(limit=width)
+    matrix = collator.pad(tokens, frame, padding)
     batch = Batch(input_ids=matrix.ids, attention_mask=matrix.mask)
-    for name, column in rows.columns.items():
-        parts = [
-            collator.pad(
-                tokens._replace(ids=part.contiguous()),
-                Frame(limit=width),
-                padding._replace(pad_id=FILLERS[name]),
-            ).ids
-            for part in (column.unbind(1) if column.dim() == 2 else [column])
-        ]
-        batch[name] = torch.stack(parts, -1) if column.dim() == 2 else parts[0]
+    batch |= {name: collator.pad_column(tokens, frame, padding, name) for name in tokens.columns}
     return batch.to(given.device)
 
 

@@ -15,10 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gputok import spec as specs
-from gputok.compile.pipeline import Matched
 from gputok.compile.plan import as_map, useful_splitters
+from gputok.models.bpe import has_affixes
 from gputok.patterns.automaton import INSIDE, Automata, compile_pattern
 from gputok.spec import AddedToken, Spec, Step
+from gputok.stages.added import Matched
 from gputok.stages.darts import read_darts
 from gputok.stages.fragments import ALWAYS, Fragmenter, kinds_of
 
@@ -29,6 +30,7 @@ class Cuts(NamedTuple):
     before: int  # A bit for each letter, from "a", that may come before the space.
     after: int
     resumable: int  # Whether the text after a cut can be tokenized without the text before.
+    keeps_letters: int = True  # Whether a letter that has a token alone has one within a word too.
 
 
 _NO_CUTS = Cuts(0, 0, False)
@@ -38,6 +40,7 @@ def find_cuts(spec: Spec, early: Matched, late: Matched, fragmenter: Fragmenter 
     before, after, space = set(_LETTERS), set(_LETTERS), " "
     steps = (early, *spec.normalizers, late, *useful_splitters(spec))
     resumable = not (isinstance(spec.model, specs.UnigramModel) and spec.model.running_float32)
+    keeps_letters = not (isinstance(spec.model, specs.BpeModel) and has_affixes(spec.model))
     for step in steps:
         if isinstance(step, list):
             _avoid_tokens(step, before, after, space)
@@ -45,7 +48,7 @@ def find_cuts(spec: Spec, early: Matched, late: Matched, fragmenter: Fragmenter 
             automata = compile_pattern(step.pattern, step.behavior, step.invert)
             verdicts = {letter: _verdicts(automata, letter, space, after) for letter in before}
             if splitting := {letter for letter, v in verdicts.items() if v and all(a or b for a, b, _ in v)}:
-                return Cuts(_mask(splitting), _mask(after), resumable)
+                return Cuts(_mask(splitting), _mask(after), resumable, keeps_letters)
             before = {letter for letter, v in verdicts.items() if v == {(0, 0, 0)}}
         elif (rewritten := _space_after(step, before, after, space)) is None:
             return _NO_CUTS
@@ -85,9 +88,9 @@ def _space_after(step: Step, before: set[str], after: set[str], space: str) -> s
                 _avoid_tokens(
                     [(piece, AddedToken(0, piece)) for piece in step.protected], before, after, space
                 )
-            survey, used = read_darts(data), {ord(char) for char in (*_LETTERS, space)}
+            charsmap, used = read_darts(data), {ord(char) for char in (*_LETTERS, space)}
             ends_alike = getattr(step, "dummy_space", None) != "after"
-            return space if ends_alike and used <= survey.plain - survey.inner else None
+            return space if ends_alike and used <= charsmap.plain - charsmap.inner else None
         case specs.Replace(pattern, content):
             automata = compile_pattern(pattern, "find")
             for letter in before:

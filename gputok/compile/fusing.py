@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from gputok.compile.schedule import Stage
 from gputok.patterns.automaton import Machine, _minimized, distinct_rows
 from gputok.stages.match import CONTINUATION_SYMBOL, SKIPPED_SYMBOL, Matcher, build_scanner
 from gputok.stages.stream import SKIP, START
@@ -20,6 +21,22 @@ _MOST_STATES, _MOST_ANSWERS = 256, 1024  # Larger tables would miss the cache mo
 
 # Takes a state, which is a row of numbers. Gives, for each symbol, the next state and the output.
 _Step = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+
+def fused_runs(stages: list[Stage], suits: Callable[[Matcher], bool]) -> list[Stage]:
+    """Makes one of matchers in a row, for as long as the result `suits` the target."""
+    result: list[Stage] = []
+    for stage in stages:
+        first, second = result[-1].work if result else None, stage.work
+        fused = (
+            fuse_matchers(first, second)
+            if isinstance(first, Matcher) and isinstance(second, Matcher)
+            else None
+        )
+        if fused and suits(fused):
+            stage = Stage(fused, f"{result.pop().why}, fused with {stage.why}")
+        result.append(stage)
+    return result
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,127 +1,116 @@
-"""A spec compiled to tables: everything that a run reads, on one device."""
+"""A spec with the tables that all its schedules share, in host memory. Back ends on any device share one."""
 
-import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import torch
 
 from gputok import spec as specs
-from gputok.compile.plan import Stage, plan_stages, useful_splitters
-from gputok.compile.word_marks import keeping_spaces, with_spaces_for_marks
+from gputok.compile.cuts import Cuts, find_cuts
+from gputok.compile.plan import useful_splitters
+from gputok.compile.word_marks import with_spaces_for_marks
 from gputok.models import bpe, unigram
-from gputok.models.dropout import BpeDropout
 from gputok.models.model import BuiltModel
 from gputok.models.piece_table import PieceTable
-from gputok.models.sampling import UnigramSampler
-from gputok.models.spans import Spans
 from gputok.models.wordlevel import build_wordlevel
 from gputok.models.wordpiece import build_wordpiece
-from gputok.runtime.signature import named_tensors
-from gputok.spec import WORD_MARK, AddedToken, BpeModel, Spec, Step, UnigramModel
+from gputok.spec import WORD_MARK, BpeModel, SentencePieceBpeModel, Spec, Step, UnigramModel
 from gputok.stages import fragments
-from gputok.stages.added import AddedTokens, build_added
+from gputok.stages.added import AddedTokens, Finder, Matched, build_added
+from gputok.stages.positions import Blanks
+from gputok.structures import table_cache
 from gputok.structures.key_index import MISSING
-from gputok.structures.tensors import Allocator
+from gputok.structures.tensors import table
+from gputok.unicode.byte_chars import BYTE_CHARS
+from gputok.unicode.tables import char_class
 
+Table = TypeVar("Table")
 Normalizer = Callable[[tuple[Step, ...], Sequence[str]], list[str]]
-Matched = list[tuple[str, AddedToken]]  # Added tokens, each with the text that it matches.
 
 
-class Runner(NamedTuple):
+class TableMakers(NamedTuple):
     """Some tables are made by running others. A back end lends the means."""
 
     normalize: Normalizer
     fill_pieces: Callable[[BuiltModel, AddedTokens, bool], tuple[BuiltModel, PieceTable]]
 
 
-@dataclass(frozen=True, eq=False)
-class Pipeline:
-    stages: tuple[Stage, ...]
+class _Common(NamedTuple):
     added: AddedTokens
-    model: BuiltModel
-    pieces: PieceTable
-    aligned: bool
-    word_mark: str  # What stands for ▁ in the text that the model reads.
+    early: Finder | None
+    late: Finder | None
+    fragmenter: fragments.Fragmenter | None
+    word_mark: str
+    reads_bytes: bool
+
+
+class Pipeline:
+    """What only some calls need is built when the first of them comes."""
+
+    def __init__(self, spec: Spec, makers: TableMakers, like: "Pipeline | None" = None) -> None:
+        """`like` has the same model and pre-tokenizers, so its model's tables are reused."""
+        self.spec, self._makers, self._is_derived = spec, makers, like is not None
+        self.built: dict[str, Any] = {}  # It has no lock, which a fork could inherit. Builds may race.
+        common = self.cached("common", self._build_common)
+        self.added, self.early, self.late = common.added, common.early, common.late
+        self.fragmenter = common.fragmenter
+        self.word_mark = common.word_mark  # What stands for ▁ in the text that the model reads.
+        self.reads_bytes = common.reads_bytes  # Whether the step that spells bytes as characters can go.
+        if like and (like.word_mark, like.reads_bytes) == (self.word_mark, self.reads_bytes):
+            self.built |= {name: held for name, held in like.built.copy().items() if name.startswith("model")}
+        self.model = self.model_tables(self.reads_bytes)[0]
+
+    def cached(self, name: str, build: Callable[[], Table], *known: object) -> Table:
+        """A table that follows from the spec alone, from the disk if an earlier process built it.
+
+        `known` are parts of it that are in memory already. A tokenizer that was derived from another
+        shares that one's memory, so it does not use the disk.
+        """
+        if name not in self.built:
+            made = build() if self._is_derived else table_cache.tables_of(self.spec, name, build, known)
+            self.built.setdefault(name, made)
+        return self.built[name]
 
     @property
-    def growth(self) -> float:
-        return math.prod(stage.growth for stage in self.stages)
+    def spec_as_run(self) -> Spec:
+        """The spec that the tables are made from. A space may stand for ▁ in it."""
+        if "spec" not in self.built:
+            self.built["spec"] = with_spaces_for_marks(self.spec) or self.spec
+        return self.built["spec"]
 
     @property
-    def has_running_sum(self) -> bool:
-        """Whether a word's tokens can depend on the words before it, as in sentencepiece's Unigram."""
-        tables = self.model.tables
-        return isinstance(tables, unigram.Unigram) and bool(tables.running_float32)
+    def cuts(self) -> Cuts:
+        return self.built.get("cuts") or self.cached("cuts", self._find_cuts)
 
-    @functools.cached_property
-    def fragmenter(self) -> fragments.Fragmenter | None:
-        last = self.stages[-1].tables if self.stages else None
-        return last if isinstance(last, fragments.Fragmenter) else None
+    def model_tables(self, on_bytes: bool) -> tuple[BuiltModel, PieceTable]:
+        def build() -> tuple[BuiltModel, PieceTable]:
+            model = self.spec_as_run.model
+            whole_first = isinstance(model, BpeModel) and model.ignore_merges
+            return self._makers.fill_pieces(_build_model(model, on_bytes), self.added, whole_first)
 
-    def spans(self, rows: torch.Tensor) -> Spans:
-        tables = self.model.tables
-        return Spans(
-            rows, self.added, tables.unknowns.unk_id if isinstance(tables, unigram.Unigram) else MISSING
-        )
+        return self.cached("model-of-bytes" if on_bytes else "model", build)
 
-    def sampling_model(self, settings: torch.Tensor, buffer: Allocator, cells: int) -> Any:
-        """The model that draws its tokens at random, for a scratch of so many cells."""
-        if isinstance(self.model.tables, unigram.Unigram):
-            return UnigramSampler(self.model.tables, settings)
-        return BpeDropout(self.model.tables, settings, buffer(2 * cells, torch.int64))
+    def count_blanks(self) -> Blanks:
+        """What the post-processor trims from each token's offsets, if it trims."""
+        if not self.spec.templates.trims:
+            return Blanks(table([]), 0, MISSING)
+        blanks = "".join(map(chr, char_class("White_Space").codes())) + BYTE_CHARS[ord(" ")]
+        counts, model = [(0, 0)] * (self.spec.vocab_size + 1), self.model.tables
+        for index, token in self.spec.tokens.items():
+            counts[index] = (len(token) - len(token.lstrip(blanks)), len(token) - len(token.rstrip(blanks)))
+        verbatim_id = model.unknowns.unk_id if isinstance(model, unigram.Unigram) else MISSING
+        return Blanks(table(counts), len(counts), verbatim_id)
 
-    def with_tables(self, change: Callable[[Any], Any]) -> "Pipeline":
-        """`change` takes nested NamedTuples of tensors, as to another device."""
-        return replace(
-            self,
-            stages=tuple(map(change, self.stages)),
-            added=change(self.added),
-            model=change(self.model),
-            pieces=change(self.pieces),
-        )
+    def _build_common(self) -> _Common:
+        spec = self.spec_as_run
+        word_mark = WORD_MARK if spec is self.spec else " "
+        added = build_added(*matched_texts(spec, self._makers.normalize))
+        return _Common(*added, _build_fragmenter(spec, word_mark), word_mark, _can_read_bytes(spec))
 
-    def tables(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for number, stage in enumerate(self.stages):
-            for name, tensor in named_tensors(stage.tables, f"{number}.{type(stage.tables).__name__}"):
-                if ".Finder.tokens." not in name:
-                    yield name, tensor
-        yield from named_tensors(self.added, "added")
-        yield from named_tensors(self.model.tables, "model")
-        yield from named_tensors(self.pieces, "pieces")
-
-
-def compile_pipeline(
-    spec: Spec, runner: Runner, aligned: bool = False, like: Pipeline | None = None
-) -> Pipeline:
-    """`like` is a pipeline of the same model and pre-tokenizers, whose tables may be reused."""
-    spec, word_mark = as_run(spec)
-    added, early, late = build_added(*matched_texts(spec, runner.normalize))
-    on_bytes = _reads_bytes(spec, aligned)
-    if like and word_mark == like.word_mark and on_bytes == _reads_bytes(spec, like.aligned):
-        model, pieces = like.model, like.pieces
-    else:
-        whole_first = isinstance(spec.model, BpeModel) and spec.model.ignore_merges
-        model, pieces = runner.fill_pieces(_build_model(spec.model, on_bytes), added, whole_first)
-    splitters = useful_splitters(spec)[: -1 if on_bytes else None]
-    fragmenter = _build_fragmenter(spec, aligned, word_mark)
-    stages = (
-        *([Stage(early)] if early else []),
-        *plan_stages(spec.normalizers),
-        *([Stage(late)] if late else []),
-        *plan_stages(splitters if aligned else keeping_spaces(splitters)),
-        *([Stage(fragmenter)] if fragmenter else []),
-    )
-    return Pipeline(stages, added, model, pieces, aligned, word_mark)
-
-
-def as_run(spec: Spec) -> tuple[Spec, str]:
-    """The spec that the tables are made from, and the character that stands for ▁ in it."""
-    spaced = with_spaces_for_marks(spec)
-    return (spaced, " ") if spaced else (spec, WORD_MARK)
+    def _find_cuts(self) -> Cuts:
+        spec = self.spec_as_run
+        return find_cuts(spec, *matched_texts(spec, self._makers.normalize), self.fragmenter)
 
 
 def matched_texts(spec: Spec, normalize: Normalizer) -> tuple[Matched, Matched]:
@@ -133,17 +122,11 @@ def matched_texts(spec: Spec, normalize: Normalizer) -> tuple[Matched, Matched]:
     return raw, [*zip(texts, normalized), *verbatim]
 
 
-def _reads_bytes(spec: Spec, aligned: bool) -> bool:
-    """Whether the last step, which writes bytes as characters, can be left out.
-
-    If some byte has no token, the reference drops it, and its later offsets slip by the size of
-    the character that stood for it. To slip alike, an aligned run keeps the step.
-    """
+def _can_read_bytes(spec: Spec) -> bool:
     model = spec.model
     if spec.pre_tokenizers[-1:] != (specs.ByteChars(),) or not isinstance(model, BpeModel):
         return False
-    just_drops = model.unk_token is None and not model.byte_ids and not aligned
-    return just_drops or bpe.has_every_byte(model)
+    return (model.unk_token is None and not model.byte_ids) or bpe.has_every_byte(model)
 
 
 def _build_model(model: specs.Model, on_bytes: bool) -> BuiltModel:
@@ -157,23 +140,21 @@ def _build_model(model: specs.Model, on_bytes: bool) -> BuiltModel:
     return unigram.build_unigram(model)
 
 
-def _build_fragmenter(spec: Spec, aligned: bool, word_mark: str) -> fragments.Fragmenter | None:
+def _build_fragmenter(spec: Spec, word_mark: str) -> fragments.Fragmenter | None:
     """Only a model that takes whole texts needs one."""
-    model = spec.model
+    model, hidden = spec.model, math.inf
     if word_mark not in model.vocab or any(isinstance(s, specs.Split) for s in useful_splitters(spec)):
         return None
     if isinstance(model, UnigramModel):
         swing = unigram.greatest_magnitude(model) * (max(map(len, model.vocab)) + 1)
         if not model.running_float32 or unigram.RECENTRE_AT + swing >= unigram.MAX_SUM:
             return None
-    elif not isinstance(model, BpeModel) or (
-        model.late_unk_id is None and (aligned or not bpe.is_local(model))
-    ):
-        return None  # With tokenizers' BPE, word ids would count the cuts.
+    elif isinstance(model, SentencePieceBpeModel):
+        hidden = model.hidden_from or math.inf
+    elif not (isinstance(model, BpeModel) and bpe.is_local(model)):
+        return None
     known = np.full(fragments.KINDS, bool(model.byte_ids))
-    hidden = getattr(model, "hidden_from", None) or math.inf
-    known[
-        fragments.kinds_of("".join(t for t, index in model.vocab.items() if len(t) == 1 and index < hidden))
-    ] = True
+    chars = "".join(token for token, index in model.vocab.items() if len(token) == 1 and index < hidden)
+    known[fragments.kinds_of(chars)] = True
     known[fragments.OTHER] = bool(model.byte_ids)
-    return fragments.build_fragmenter(model.vocab, known, only_before=word_mark if aligned else None)
+    return fragments.build_fragmenter(model.vocab, known)

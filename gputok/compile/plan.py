@@ -3,30 +3,28 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
 
 from gputok import spec
+from gputok.compile.schedule import Rewrite, Stage
 from gputok.limits import MAX_GROWTH
-from gputok.stages import canonical, charsmap
+from gputok.stages import charsmap
 from gputok.stages.byte_chars import build_byte_char_map
 from gputok.stages.char_map import build_char_map, compose_maps, map_growth
 from gputok.stages.darts import read_darts
 from gputok.stages.match import build_matcher
+from gputok.stages.normal_form import build_normal_form
 from gputok.stages.replace import build_replacer
+from gputok.stages.rewrite import Rule
 from gputok.stages.spaces import build_collapser
 from gputok.unicode.tables import char_class, char_map
-
-
-class Stage(NamedTuple):
-    tables: Any  # A Matcher, a Finder, a Fragmenter, or a rule for `rewrite`.
-    growth: float = 1  # The most that one byte can become.
 
 
 @dataclass(frozen=True)
 class _Map:
     mapping: dict[int, str]
+    why: str
     prefix: spec.Prepend | None = None
-    # A decomposition is followed by stages that read its INSERTED marks to align the text. Fused
+    # A decomposition is followed by a stage that reads its INSERTED marks to hand out origins. Fused
     # with an earlier map, it would also mark what that map inserted.
     decomposes: bool = False
 
@@ -64,7 +62,7 @@ def useful_splitters(whole: spec.Spec) -> tuple[spec.Step, ...]:
 
 @functools.lru_cache(maxsize=32)
 def plan_stages(steps: tuple[spec.Step, ...]) -> tuple[Stage, ...]:
-    fused: list[Any] = []
+    fused: list[_Map | Stage] = []
     for part in (part for step in steps for part in _expand(step)):
         both = _fuse(fused[-1], part) if fused else None
         fused[len(fused) - bool(both) :] = [both or part]
@@ -73,34 +71,46 @@ def plan_stages(steps: tuple[spec.Step, ...]) -> tuple[Stage, ...]:
 
 def _expand(step: spec.Step) -> Sequence[_Map | Stage]:
     if (mapping := as_map(step)) is not None:
-        return [_Map(mapping)]
+        return [_Map(mapping, step.table if isinstance(step, spec.MapChars) else "Replace")]
     match step:
         case spec.Prepend():
-            return [_Map({}, step)] if step.text else []
+            return [_Map({}, "Prepend", step)] if step.text else []
         case spec.UnicodeForm(compatible, composed, newer):
-            name = "newer " * newer + ("compatible" if compatible else "canonical")
-            decompose = _Map(char_map(name), decomposes=True)
-            compose = [Stage(canonical.build_compose(newer))] if composed else []
-            return [decompose, Stage(canonical.build_reorder(newer)), *compose]
+            return _normal_form(compatible, composed, newer)
         case spec.Replace(pattern, content):
-            growth = max(len(content.encode()), 1)
-            return [Stage(build_matcher(pattern, "find")), Stage(build_replacer(content), growth)]
+            matcher = Stage(build_matcher(pattern, "find"), "finds the matches of a Replace")
+            return [matcher, _rewrite(build_replacer(content), "Replace", max(len(content.encode()), 1))]
         case spec.ByteChars():
-            return [Stage(build_byte_char_map(), 2)]
+            return [_rewrite(build_byte_char_map(), "spells bytes as characters", 2)]
         case spec.GraphemeCharsmap(data):
-            survey = read_darts(data)
-            clusters = Stage(build_matcher(charsmap.CLUSTERS, "find"))
-            return [clusters, Stage(charsmap.build_by_grapheme(survey), survey.growth)]
+            darts, growth, _, _ = read_darts(data)
+            clusters = Stage(build_matcher(charsmap.CLUSTERS, "find"), "finds grapheme clusters")
+            return [
+                clusters,
+                _rewrite(charsmap.build_by_grapheme(darts), "the charsmap, as in tokenizers", growth),
+            ]
         case spec.LongestCharsmap(data):
-            survey = read_darts(data)
-            return [Stage(charsmap.build_by_longest_key(survey, step), survey.growth + 1)]
+            darts, growth, _, _ = read_darts(data)
+            rule = charsmap.build_by_longest_key(darts, step)
+            return [_rewrite(rule, "the charsmap, as in sentencepiece", growth + 1)]
         case spec.CollapseSpaces(space):
-            return [Stage(build_collapser(step), len(space.encode()))]
+            return [_rewrite(build_collapser(step), "removes extra spaces", len(space.encode()))]
     assert isinstance(step, spec.Split)
-    return [Stage(build_matcher(step.pattern, step.behavior, step.invert))]
+    return [Stage(build_matcher(step.pattern, step.behavior, step.invert), "Split")]
 
 
-def _fuse(first: Any, second: Any) -> _Map | None:
+@functools.cache
+def _normal_form(compatible: bool, composed: bool, newer: bool) -> Sequence[_Map | Stage]:
+    """A decomposed form is a map, so that it can be fused with those before it, and then a sort."""
+    name = "NF" + "K" * compatible + "DC"[composed]
+    mapping = char_map("newer " * newer + ("compatible" if compatible else "canonical"))
+    if composed:
+        return [_rewrite(build_normal_form(mapping, newer), name, map_growth(mapping))]
+    order = _rewrite(build_normal_form(None, newer), f"puts the marks of {name} in order")
+    return [_Map(mapping, name, decomposes=True), order]
+
+
+def _fuse(first: _Map | Stage, second: _Map | Stage) -> _Map | None:
     if not (isinstance(first, _Map) and isinstance(second, _Map)):
         return None
     prefix = second.prefix
@@ -116,7 +126,8 @@ def _fuse(first: Any, second: Any) -> _Map | None:
         return None
     if _longest(first.mapping) * _longest(second.mapping) > MAX_GROWTH:
         return None
-    return _Map(compose_maps(first.mapping, second.mapping), prefix, second.decomposes)
+    why = first.why if second.why in first.why else f"{first.why}, {second.why}"
+    return _Map(compose_maps(first.mapping, second.mapping), why, prefix, second.decomposes)
 
 
 def _stays_apart(text: str) -> bool:
@@ -130,4 +141,8 @@ def _longest(mapping: dict[int, str]) -> int:
 
 def _map_stage(part: _Map) -> Stage:
     prefix = len(part.prefix.text.encode()) if part.prefix else 0
-    return Stage(build_char_map(part.mapping, part.prefix), map_growth(part.mapping) + prefix)
+    return _rewrite(build_char_map(part.mapping, part.prefix), part.why, map_growth(part.mapping) + prefix)
+
+
+def _rewrite(rule: Rule, why: str, growth: float = 1) -> Stage:
+    return Stage(Rewrite(rule, rule.quick_check(), growth), why)

@@ -74,7 +74,7 @@ def _always_knows_mark(model: specs.Model) -> bool:
         return not any(" " in _spaced(token) for token, index in model.vocab.items() if index == model.unk_id)
     if " " in _spaced(model.unk_token or ""):
         return False
-    if model.late_unk_id is None:
+    if not isinstance(model, specs.SentencePieceBpeModel):
         return bpe.is_local(model)
     return not model.unused and model.vocab[WORD_MARK] < (model.hidden_from or math.inf)
 

@@ -8,8 +8,8 @@ import torch
 
 from gputok.errors import InvalidTypeError, InvalidValueError, check_choice
 from gputok.inputs import containers
+from gputok.inputs.packing import pack_rows
 from gputok.inputs.rows import rows_of_strings
-from gputok.inputs.transcode import pack_rows
 
 
 class Text:

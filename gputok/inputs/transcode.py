@@ -1,17 +1,12 @@
 """Writes host rows as UTF-8."""
 
 import numpy as np
-import torch
 
-from gputok.inputs.rows import ADDRESS, ASCII, COUNT, ENTRY, UTF8, WEIGHT, WIDTH, HostRows
-from gputok.runtime import threads
-from gputok.runtime.kernel import Kernel
+from gputok.inputs.rows import ADDRESS, COUNT, ENTRY, UTF8, WIDTH, HostRows
 from gputok.runtime.language import I64, U8, Ints, device, host_memory, load_word, local_ints, store_word
 from gputok.stages import utf8
-from gputok.structures.tensors import CPU, Allocator
 
 _RUN = 16  # Units that make two words of ASCII.
-_WEIGHT_PER_THREAD = 1 << 18
 
 
 @device
@@ -84,58 +79,3 @@ def most_bytes(rows: HostRows, first: int, stop: int) -> int:
     entries = rows.entries()[first:stop]
     widths = entries[:, WIDTH]
     return int(entries[:, COUNT] @ np.clip(widths + 1, 1, 4)) + len(entries) + 1
-
-
-@device
-def _utf8_size(units: Ints, count: int) -> int:
-    size = count
-    for k in range(count):
-        size += (units[k] >= 0x80) + (units[k] >= 0x800) + (units[k] >= 0x10000)
-    return size
-
-
-@Kernel
-def measure_rows(item: int, table: I64, first: int, stop: int, sizes: I64) -> None:
-    for row in range(first, stop):
-        address, count, width = (
-            table[ENTRY * row + ADDRESS],
-            table[ENTRY * row + COUNT],
-            table[ENTRY * row + WIDTH],
-        )
-        if width == 4:
-            count = _utf8_size(host_memory(address, 4), count)
-        elif width == 2:
-            count = _utf8_size(host_memory(address, 2), count)
-        elif width > ASCII:
-            count = _utf8_size(host_memory(address, 1), count)
-        sizes[row + 1] = count
-
-
-@Kernel
-def write_rows(item: int, table: I64, first: int, stop: int, offsets: I64, data: U8, status: I64) -> None:
-    for row in range(first, stop):
-        if write_row(table, row, data, offsets[row]) < 0:
-            status[0] = 1
-
-
-def _in_host_memory(count: int, dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(count, dtype=dtype, device=CPU)
-
-
-def pack_rows(
-    rows: HostRows, buffer: Allocator = _in_host_memory
-) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """The data and offsets of a `Text`, or None if some row is not valid Unicode."""
-    offsets = buffer(rows.size + 1, torch.int64)
-    offsets.numpy()[0] = 0
-    status, bounds = torch.from_numpy(np.zeros(1, np.int64)), [0, rows.size]
-    if rows.weight > _WEIGHT_PER_THREAD:
-        weights = np.arange(0, rows.weight + _WEIGHT_PER_THREAD, _WEIGHT_PER_THREAD)
-        bounds = np.searchsorted(rows.entries()[:, WEIGHT], weights, "right").tolist()
-    threads.for_each(len(bounds) - 1, lambda k: measure_rows(rows.table, *bounds[k : k + 2], offsets))
-    size = int(np.cumsum(offsets.numpy(), out=offsets.numpy())[-1])
-    data = buffer(size, torch.uint8)
-    threads.for_each(
-        len(bounds) - 1, lambda k: write_rows(rows.table, *bounds[k : k + 2], offsets, data, status)
-    )
-    return None if status.numpy()[0] else (data, offsets)

@@ -14,7 +14,7 @@ from gputok.errors import UnsupportedError
 from gputok.models.merging import Merges, build_merges
 from gputok.models.model import NO_UNKNOWN_TOKEN, BuiltModel, Scratch, Unknowns, build_unknowns, encoded_keys
 from gputok.runtime.language import I32, U8, device, outlined
-from gputok.spec import BpeModel
+from gputok.spec import BpeModel, SentencePieceBpeModel
 from gputok.stages import utf8
 from gputok.stages.stream import Stream
 from gputok.structures.char_table import CharTable, build_char_table
@@ -183,20 +183,24 @@ def build_bpe(model: BpeModel, on_bytes: bool) -> BuiltModel:
         alphabet, drops = (ByteAlphabet(table(_symbols(model, BYTE_CHARS))), not has_every_byte(model))
         pieces = {data: index for t, index in model.vocab.items() if (data := chars_to_bytes(t))}
     else:
-        late = model.late_unk_id is not None
-        alphabet = _piece_alphabet(model) if late else _char_alphabet(model)
+        late = isinstance(model, SentencePieceBpeModel)
+        alphabet = (
+            _piece_alphabet(model) if isinstance(model, SentencePieceBpeModel) else _char_alphabet(model)
+        )
         pieces = encoded_keys(model.vocab)
         drops = not late and (MISSING in model.byte_ids if model.byte_ids else alphabet.drops)
     longest = max(map(len, pieces), default=1)
     # Windows need symbols that do not depend on their neighbours, and tokens that are the merges'.
-    cuttable = not (drops or has_affixes(model) or model.unused)
+    cuttable = not (
+        drops or has_affixes(model) or (isinstance(model, SentencePieceBpeModel) and model.unused)
+    )
     return BuiltModel(
         Bpe(alphabet, build_merges(model.merges), build_trie({})),
         pieces,
         can_fail=model.unk_token is not None
         and model.unk_token not in model.vocab
         and not on_bytes
-        and model.late_unk_id is None,
+        and not isinstance(model, SentencePieceBpeModel),
         drops=bool(drops),
         longest=longest if cuttable else 0,
     )
@@ -218,7 +222,7 @@ def _char_alphabet(model: BpeModel) -> CharAlphabet:
     )
 
 
-def _piece_alphabet(model: BpeModel) -> PieceAlphabet:
+def _piece_alphabet(model: SentencePieceBpeModel) -> PieceAlphabet:
     ids = np.full(CODE_POINTS, NO_UNKNOWN_TOKEN, np.int32)
     for token, index in model.vocab.items():
         if len(token) == 1:
@@ -226,6 +230,6 @@ def _piece_alphabet(model: BpeModel) -> PieceAlphabet:
     splits = np.zeros((max((row[0] for row in model.unused), default=-1) + 1, 3), np.int32)
     for index, *split in model.unused:
         splits[index] = split
-    unknowns = build_unknowns(model.late_unk_id, model.byte_ids)
+    unknowns = build_unknowns(model.unk_id, model.byte_ids)
     hidden_from = model.hidden_from or NO_UNKNOWN_TOKEN
     return PieceAlphabet(build_char_table(ids), unknowns, table(splits), len(splits), hidden_from)

@@ -1,22 +1,13 @@
-"""What a model is, and the memory that it works in.
-
-A model is a NamedTuple of tables with one method:
-
-    encode(stream, start, stop, scratch, base) -> count
-
-It leaves token k of the piece in `scratch.ids[base + k]` and the position at which it ends in
-`scratch.ends[base + k]`. A piece never has more tokens than bytes, and a model touches only
-`[base, base + stop - start)` of each plane. A negative count is a provisional result, which may
-depend on what came before the piece.
-"""
+"""What a model is, and the memory that it works in."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
 from gputok.limits import MAX_TOKEN_ID
 from gputok.runtime.language import F64, I32, I64, U8, device
+from gputok.stages.stream import Stream
 from gputok.structures.key_index import MISSING
 from gputok.structures.tensors import Allocator, table
 
@@ -43,6 +34,19 @@ def new_scratch(buffer: Allocator, size: int) -> Scratch:
     ids, ends, ranks, links = (buffer(size, torch.int32) for _ in range(4))
     keys = buffer(size, torch.int64)
     return Scratch(ids, ends, ranks, links, keys, keys.view(torch.float64))
+
+
+class Model(Protocol):
+    """A NamedTuple of tables."""
+
+    def encode(self, stream: Stream, start: int, stop: int, scratch: Scratch, base: int) -> int:
+        """Encodes a piece, and returns the count of its tokens.
+
+        It leaves token k in `scratch.ids[base + k]`, and the position at which that ends in
+        `scratch.ends[base + k]`. A piece never has more tokens than bytes, and a model touches only
+        `[base, base + stop - start)` of each plane. A negative count is a provisional result, which may
+        depend on what came before the piece.
+        """
 
 
 class Unknowns(NamedTuple):
@@ -72,7 +76,7 @@ def build_unknowns(unk_id: int | None, byte_ids: Sequence[int] | None) -> Unknow
 
 
 class BuiltModel(NamedTuple):
-    tables: Any
+    tables: Model
     pieces: Mapping[bytes, int]  # The text of each token that could be a whole piece.
     can_fail: bool = False  # Whether NO_UNKNOWN_TOKEN can come out.
     drops: bool = False  # Whether text that has no token is left out.

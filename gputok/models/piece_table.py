@@ -1,6 +1,9 @@
 """Short pieces and their ids: most of any text is found here, and never reaches the model.
 
-    entry:  | bytes 0-7 | bytes 8-14, size | id, id | id, id and count |     two to a cache line
+    entry:  | bytes 0-7 | bytes 8-14, size | id 0, id 1, all ends | id 2, id 3, count |     two to a line
+
+Each id has the low 20 bits of its half of a word, and a piece with a larger id is not kept. An end is
+four bits, counted from the piece's start.
 
 It is filled by encoding the vocabulary's own tokens, so it is only ever a shortcut. CUDA reads
 that table. Each CPU thread has a copy that goes on learning, and forgets the older of a pair.
@@ -10,26 +13,36 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gputok.runtime.language import I32, I64, U8, device, load_word, shift_right, wrapping_mul
+from gputok.models.model import Scratch
+from gputok.runtime.language import I64, U8, device, load_word, shift_right, wrapping_mul
 from gputok.structures.tensors import table, zeros
 
 MAX_BYTES, MAX_IDS = 15, 4
 ENTRY = 4
 _TOP_BYTE = 56
-_PAYLOAD = (1 << _TOP_BYTE) - 1
 NO_KEY = -1  # As a second word.
+_HALVES = 0x1_0000_0001  # Times a value, it gives a word with that value in both halves.
+_ID_BITS, _END_BITS, _COUNT = 20, 4, 61
+_IDS, _ENDS = ((1 << _ID_BITS) - 1) * _HALVES, ((1 << _END_BITS) - 1) * _HALVES
 
 
 @device
 def nth_id(first: int, second: int, number: int) -> int:
-    """One of the ids that `PieceTable.probe` returned."""
-    return (first if number < 2 else second) >> 32 * (number & 1) & 0xFFFFFFFF
+    """One of the four values in two words from `unpack_ids` or `unpack_ends`."""
+    return ((first if number < 2 else second) >> (32 * (number & 1))) & 0xFFFFFFFF
 
 
 @device
 def unpack_ids(third: int, fourth: int) -> tuple[int, int, int]:
     """From an entry's last two words: the count of ids, and the ids, two to a word."""
-    return fourth >> _TOP_BYTE, third, fourth & _PAYLOAD
+    return shift_right(fourth, _COUNT), third & _IDS, fourth & _IDS
+
+
+@device
+def unpack_ends(third: int, start: int) -> tuple[int, int]:
+    """Where the tokens end, two to a word, for a piece at `start`."""
+    first, second = (third >> _ID_BITS) & _ENDS, (third >> (_ID_BITS + _END_BITS)) & _ENDS
+    return first + start * _HALVES, second + start * _HALVES
 
 
 class PieceTable(NamedTuple):
@@ -50,23 +63,28 @@ class PieceTable(NamedTuple):
         return 2 * ENTRY * shift_right(mixed, self.shift)
 
     @device
-    def probe(self, line: int, low: int, high: int) -> tuple[int, int, int]:
-        """The count of ids, or 0 for a miss, and the ids, two to a word."""
+    def probe(self, line: int, low: int, high: int) -> tuple[int, int]:
+        """The entry's last two words. After a miss, their count is 0."""
         entries = self.entries
         entry = line + ENTRY * ((entries[line] ^ low) | (entries[line + 1] ^ high) != 0)
         found = (entries[entry] ^ low) | (entries[entry + 1] ^ high) == 0
-        count, first, second = unpack_ids(entries[entry + 2], entries[entry + 3])
-        return count * found, first, second
+        return entries[entry + 2], entries[entry + 3] * found
 
     @device
-    def learn(self, low: int, high: int, ids: I32, at: int, count: int) -> None:
-        entries, line = self.entries, self.line(low, high)
-        if entries[line] == low and entries[line + 1] == high:
+    def learn(self, text: U8, start: int, stop: int, scratch: Scratch, base: int, count: int) -> None:
+        """Keeps a piece of up to MAX_BYTES, whose MAX_IDS or fewer tokens a model has left in `scratch`."""
+        entries, (low, high) = self.entries, self.key(text, start, stop - start)
+        line, third, fourth, largest = self.line(low, high), 0, count << _COUNT, 0
+        for k in range(count):
+            token, half = scratch.ids[base + k], 32 * (k & 1)
+            third |= (scratch.ends[base + k] - start) << (half + _ID_BITS + _END_BITS * (k >> 1))
+            third, fourth = third | ((token * (k < 2)) << half), fourth | ((token * (k >= 2)) << half)
+            largest |= token
+        if largest >> _ID_BITS or (entries[line] == low and entries[line + 1] == high):
             return
         for k in range(line, line + ENTRY):
             entries[k + ENTRY] = entries[k]
-        entries[line], entries[line + 1], entries[line + 2] = low, high, load_word(ids, at)
-        entries[line + 3] = load_word(ids, at + 2) & _PAYLOAD | count << _TOP_BYTE
+        entries[line], entries[line + 1], entries[line + 2], entries[line + 3] = low, high, third, fourth
 
     def copy(self) -> "PieceTable":
         return self._replace(entries=table(self.entries.numpy(), np.int64))

@@ -22,7 +22,7 @@ def scramble(state: int) -> int:
 
 @device
 def first_state(settings: I64, stream: Stream, start: int) -> int:
-    """The generator's state for the piece at `start` of an aligned stream."""
+    """The generator's state for the piece at `start` of a stream with origins."""
     return scramble(settings[SEED] ^ scramble(settings[FIRST_BYTE] + stream.origin[start]))
 
 

@@ -9,13 +9,18 @@ exp and log are written out in the four basic operations, so every device rounds
 
 from typing import NamedTuple
 
-from gputok.models.model import Scratch
+import torch
+
+from gputok.models.bpe import Bpe
+from gputok.models.dropout import BpeDropout
+from gputok.models.model import Model, Scratch
 from gputok.models.randomness import ONE, STRENGTH, first_state, scramble
 from gputok.models.unigram import Unigram
 from gputok.runtime.language import I64, U8, device, outlined, shift_right
 from gputok.stages import utf8
 from gputok.stages.stream import Stream
 from gputok.structures.key_index import MISSING
+from gputok.structures.tensors import Allocator
 
 _NEGLIGIBLE = 32.0  # A weight smaller than another by exp(-32) is lost beside it.
 _SQUARINGS = 7
@@ -81,6 +86,14 @@ class UnigramSampler(NamedTuple):
                 weight = total + alpha * unigram.unknown_char_score()
                 seed = _offer(scratch, shift + char_end, at, unigram.unknowns.unk_id, weight, seed)
             at, total = char_end, scratch.scores[shift + char_end]
+
+
+def sampler_of(model: Model, settings: torch.Tensor, buffer: Allocator, cells: int) -> Model:
+    """The model that draws its tokens at random, for a scratch of so many cells."""
+    if isinstance(model, Unigram):
+        return UnigramSampler(model, settings)
+    assert isinstance(model, Bpe)
+    return BpeDropout(model, settings, buffer(2 * cells, torch.int64))
 
 
 @device

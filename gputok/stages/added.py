@@ -7,20 +7,19 @@
 The bytes stay where they are, and the model stage reads the id back from them. There are two
 passes, before the normalisers and after.
 
-Later stages change the spaces around a token, so in an aligned stream a pass notes each token's
+Later stages change the spaces around a token, so in a stream with origins a pass notes each token's
 extent at once. The origin of its EVENT byte becomes the index of that note.
 """
 
-from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from gputok.runtime.language import I32, U8, device
+from gputok.runtime.language import I32, U8, atomic_add, device
 from gputok.spec import AddedToken
 from gputok.stages import utf8
-from gputok.stages.stream import ADDED, EVENT, NOTE_A, NOTE_B, SKIP, START, TRUSTED, Stream
+from gputok.stages.stream import ADDED, EVENT, EXTENTS, NOTE_A, NOTE_B, SKIP, START, TRUSTED, Stream
 from gputok.structures.char_table import CharTable, build_char_table, membership
 from gputok.structures.key_index import MISSING
 from gputok.structures.tensors import table
@@ -34,6 +33,19 @@ FIRST_ORIGIN, LAST_ORIGIN, START_TRIM, END_TRIM, EXTENT_WORDS = range(5)
 _SPECIAL, _SINGLE_WORD, _LSTRIP, _RSTRIP = 1, 2, 4, 8
 _SPACE, _WORD = 1, 2
 _BYTE_CHAR_SPACE = 0x120
+Matched = list[tuple[str, AddedToken]]  # Added tokens, each with the text that it matches.
+
+
+class Extents(NamedTuple):
+    """A run that has as many added tokens as `capacity` has lost some, and must not locate them."""
+
+    cells: I32  # [token, EXTENT_WORDS]
+    capacity: int
+
+
+class Search(Protocol):
+    def next_candidate(self, stream: Stream, at: int, stop: int) -> int:
+        """A back end's way to the next byte that may start a token."""
 
 
 class AddedTokens(NamedTuple):
@@ -143,21 +155,20 @@ class Finder(NamedTuple):
             stream.marks[at] = kept | SKIP | ADDED | self.own_mark() | extra
 
     @device
-    def note_extent(self, stream: Stream, extents: I32, event: int, start: int, end: int) -> None:
-        row = EXTENT_WORDS * event
-        extents[row + FIRST_ORIGIN], extents[row + LAST_ORIGIN] = stream.origin[start], stream.origin[end - 1]
-        extents[row + START_TRIM], extents[row + END_TRIM] = self.tokens.trims(stream.text, start, end)
-        stream.origin[event] = event
+    def note_extent(self, stream: Stream, extents: Extents, event: int, start: int, end: int) -> None:
+        number = min(atomic_add(stream.state, EXTENTS, 1), extents.capacity - 1)
+        cells, row = extents.cells, EXTENT_WORDS * number
+        if number < extents.capacity - 1:
+            cells[row + FIRST_ORIGIN], cells[row + LAST_ORIGIN] = stream.origin[start], stream.origin[end - 1]
+            cells[row + START_TRIM], cells[row + END_TRIM] = self.tokens.trims(stream.text, start, end)
+        stream.origin[event] = number
 
 
 @device
 def take_tokens(
-    finder: Finder, search: Any, stream: Stream, extents: I32, mode: int, at: int, stop: int
+    finder: Finder, search: Search, stream: Stream, extents: Extents, mode: int, at: int, stop: int
 ) -> None:
-    """Takes every token out of the text from one restart, `at`, to another.
-
-    `search.next_candidate(stream, at, stop)` is a back end's way to the next byte that may start one.
-    """
+    """Takes every token out of the text from one restart, `at`, to another."""
     tokens, own = finder.tokens, finder.own_mark()
     literal_end = taken = at  # The last token's own end, and its end with stripped spaces.
     while True:
@@ -185,14 +196,12 @@ def take_tokens(
             first = max(first, taken)
         literal_end = at
         taken = tokens.skip_spaces(stream, max(at, taken), own) if flags & _RSTRIP else at
-        if stream.aligned:
+        if stream.has_origins:
             finder.note_extent(stream, extents, start, first, taken)
     finder.claim(stream, literal_end, taken, 0)
 
 
-def build_added(
-    early: Sequence[tuple[str, AddedToken]], late: Sequence[tuple[str, AddedToken]]
-) -> tuple[AddedTokens, Finder | None, Finder | None]:
+def build_added(early: Matched, late: Matched) -> tuple[AddedTokens, Finder | None, Finder | None]:
     """The tokens and their two passes, from the text that each token matches."""
     every = [token for _, token in (*early, *late)]
     flags = [

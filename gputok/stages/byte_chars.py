@@ -2,17 +2,20 @@
 
 from typing import NamedTuple
 
-from gputok.runtime.language import I32, U8, device
+import numpy as np
+
+from gputok.runtime.language import I32, device
 from gputok.stages import utf8
-from gputok.stages.rewrite import Job, build_ascii_map
+from gputok.stages.quick_check import ALWAYS_CHANGES, TOP, QuickCheck, build_quick_check
+from gputok.stages.rewrite import Job
 from gputok.stages.stream import START, Stream
 from gputok.structures.tensors import table
 from gputok.unicode.byte_chars import BYTE_CHARS
+from gputok.unicode.charset import CODE_POINTS
 
 
 class ByteCharMap(NamedTuple):
     codes: I32
-    ascii_map: U8
 
     @device
     def restarts(self, source: Stream, at: int) -> bool:
@@ -26,8 +29,10 @@ class ByteCharMap(NamedTuple):
             out, mark = job.put(out, word, size, mark, at), mark & ~START
         return end, out
 
+    def quick_check(self) -> QuickCheck:
+        tolerances = np.where(np.arange(CODE_POINTS) < 0x80, TOP, ALWAYS_CHANGES)
+        return build_quick_check(tolerances, replacements=dict(enumerate(BYTE_CHARS)))
+
 
 def build_byte_char_map() -> ByteCharMap:
-    return ByteCharMap(
-        table([ord(char) for char in BYTE_CHARS]), build_ascii_map(dict(enumerate(BYTE_CHARS)))
-    )
+    return ByteCharMap(table([ord(char) for char in BYTE_CHARS]))

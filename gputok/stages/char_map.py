@@ -5,12 +5,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gputok.runtime.language import I32, I64, U8, device, load_word, low_bits
+from gputok.runtime.language import I32, U8, device, load_word, low_bits
 from gputok.spec import Prepend
 from gputok.stages import utf8
-from gputok.stages.rewrite import Job, build_ascii_map, build_shortcuts, leads_without, put_text
-from gputok.stages.stream import ALIGNMENT, ORIGIN, SKIP, START, Stream
-from gputok.stages.traits import ALL, ALWAYS_BUSY, NONE, TOP, UNLESS_SPACE, Traits, build_traits
+from gputok.stages.quick_check import (
+    ALL_OPENINGS,
+    ALWAYS_CHANGES,
+    NO_OPENINGS,
+    OPENINGS_BUT_SPACES,
+    TOP,
+    QuickCheck,
+    build_quick_check,
+)
+from gputok.stages.rewrite import Job, put_text
+from gputok.stages.stream import ORIGIN, SKIP, START, Stream
 from gputok.structures.char_table import CharTable, build_char_table
 from gputok.structures.tensors import byte_table, ends_of, table
 from gputok.unicode.charset import CODE_POINTS
@@ -22,8 +30,6 @@ class CharMap(NamedTuple):
     entries: CharTable
     offsets: I32  # Entry k is texts[offsets[k] : offsets[k + 1]].
     texts: U8
-    shortcuts: I64
-    ascii_map: U8
     unless_present: int
     first_only: int
 
@@ -37,7 +43,7 @@ class CharMap(NamedTuple):
         prefixed = self.offsets[1] > 0 and source.opens_piece(at)
         while at < stop and not source.marks[at] & SKIP:
             code, size = utf8.decode(source.text, at)
-            entry, mark = self.entries.get(code), job.source.inherited(at)
+            entry, mark = self.entries.get(code), source.inherited(at)
             if (prefixed or mark & START) and self.wants_prefix(source, at, entry):
                 out = put_text(job, out, self.texts, 0, self.offsets[1], mark, at)
                 mark &= ~START
@@ -46,8 +52,7 @@ class CharMap(NamedTuple):
             else:
                 start, end = self.offsets[entry], self.offsets[entry + 1]
                 out = put_text(job, out, self.texts, start, end, mark, at)
-            at, out = job.take_shortcuts(self.shortcuts, at + size, stop, out)
-            prefixed = False
+            at, prefixed = at + size, False
         return at, out
 
     @device
@@ -61,19 +66,15 @@ class CharMap(NamedTuple):
     def text_of(self, entry: int) -> str:
         return self.texts.numpy()[slice(*self.offsets.numpy()[entry : entry + 2])].tobytes().decode()
 
-    def busy_openings(self) -> int:
-        """Which pieces may need the prefix, as in `Traits`."""
-        if not (prefix := self.text_of(0)):
-            return NONE
-        keeps_spaces = self.ascii_map[ord(" ")] == ord(" ")
-        return UNLESS_SPACE if self.unless_present and prefix == " " and keeps_spaces else ALL
-
-    def traits(self) -> Traits | None:
-        entries, openings = self.entries.expanded(), self.busy_openings()
-        guards = np.where(entries == UNCHANGED, TOP, ALWAYS_BUSY)
-        guards[:128] = TOP
-        replacements = {byte: self.text_of(entry) for byte, entry in enumerate(entries[:128]) if entry}
-        return build_traits(guards, np.zeros_like(entries), ALIGNMENT | START, replacements, openings)
+    def quick_check(self) -> QuickCheck:
+        entries, prefix = self.entries.expanded(), self.text_of(0)
+        replacements = {byte: self.text_of(entry) for byte, entry in enumerate(entries[:0x80]) if entry}
+        openings = ALL_OPENINGS if prefix else NO_OPENINGS
+        if self.unless_present and prefix == " " == replacements.get(ord(" "), " "):
+            openings = OPENINGS_BUT_SPACES
+        tolerances = np.where(entries == UNCHANGED, TOP, ALWAYS_CHANGES)
+        tolerances[:0x80] = TOP
+        return build_quick_check(tolerances, replacements=replacements, openings=openings)
 
 
 def build_char_map(mapping: Mapping[int, str], prefix: Prepend | None) -> CharMap:
@@ -83,13 +84,10 @@ def build_char_map(mapping: Mapping[int, str], prefix: Prepend | None) -> CharMa
     entries = np.full(CODE_POINTS, UNCHANGED, np.int32)
     entries[list(mapping)] = [distinct[text] for text in mapping.values()]
     texts = [text.encode() for text in (prefix.text, *distinct)]
-    of_ascii = {code: mapping.get(code, chr(code)) for code in range(128)}
     return CharMap(
         entries=build_char_table(entries),
         offsets=table(ends_of([len(text) for text in texts])),
         texts=byte_table(b"".join(texts)),
-        shortcuts=build_shortcuts(of_ascii, leads_without(entries)),
-        ascii_map=build_ascii_map(of_ascii),
         unless_present=prefix.unless_present,
         first_only=prefix.first_only,
     )

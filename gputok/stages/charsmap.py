@@ -4,22 +4,30 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gputok.runtime.language import I64, U8, device
+from gputok.runtime.language import device
 from gputok.spec import LongestCharsmap, Pattern
 from gputok.stages import utf8
-from gputok.stages.darts import Darts, Survey, walk_chars
+from gputok.stages.darts import Darts, key_starts
 from gputok.stages.match import IN_MATCH, MATCH_BEGINS
-from gputok.stages.rewrite import INSERTED, Job, build_ascii_map, build_shortcuts, put_char, put_text
+from gputok.stages.quick_check import (
+    ALL_OPENINGS,
+    ALWAYS_CHANGES,
+    NO_OPENINGS,
+    TOP,
+    QuickCheck,
+    build_quick_check,
+)
+from gputok.stages.rewrite import INSERTED, Job, put_char, put_text
 from gputok.stages.stream import NOTE_B, ORIGIN, SKIP, TRUSTED, Stream
-from gputok.stages.traits import ALWAYS_BUSY, TOP, Traits, build_traits
 from gputok.structures.char_table import CharTable, build_char_table, membership
 from gputok.structures.key_index import MISSING
 from gputok.structures.trie import Trie, build_trie
-from gputok.unicode.charset import CharSet
+from gputok.unicode.charset import CODE_POINTS, CharSet
 from gputok.unicode.tables import char_class
 
 DUMMY = NOTE_B  # On the space that ByLongestKey adds after a piece.
 _SPACE = 0x20
+_FIRST, _SECOND = 1, 2
 _SHORT_CLUSTER = 5  # Bytes. tokenizers looks longer clusters up a character at a time.
 
 
@@ -49,20 +57,19 @@ CLUSTERS = Pattern(
 class ByGrapheme(NamedTuple):
     """tokenizers: a short cluster becomes what its shortest key does, whole.
 
-    It follows a matcher of CLUSTERS. The reference hands alignments out in turn, and forgets
+    It follows a matcher of CLUSTERS. The reference hands origins out in turn, and forgets
     characters that are removed at the very start of a piece, so that all later ones lag behind.
     """
 
     darts: Darts
     openers: CharTable  # 1 for each character that starts a key.
-    shortcuts: I64
-    ascii_map: U8
+    whole_pieces: int = 0  # If set it has no restarts, so that no lag can reach into another thread's text.
 
     @device
     def restarts(self, source: Stream, at: int) -> bool:
-        """Not within a key, nor after one that is removed, since the alignment may lag there."""
+        """Not within a key, nor beside one that is removed, since origins may move there."""
         before = utf8.char_start(source.text, at - 1)
-        if source.aligned:
+        if self.whole_pieces:
             return False
         if source.marks[before] & IN_MATCH:  # A long cluster is taken a character at a time.
             for start in range(at - 1, at - 1 - _SHORT_CLUSTER, -1):
@@ -70,22 +77,30 @@ class ByGrapheme(NamedTuple):
                     if self.openers.get(utf8.decode(source.text, start)[0]):
                         return False
                     break
-        found = self.darts.lookup(source.text, before, at, True)[0]
-        return found == MISSING or self.darts.ends[found] > found
+        if self.is_removed(self.darts.lookup(source.text, before, at, True)[0]):
+            return False
+        return not (source.has_origins and self.is_removed(self.next_part(source, at)[0]))
+
+    @device
+    def is_removed(self, found: int) -> bool:
+        return found != MISSING and self.darts.ends[found] == found
 
     @device
     def rewrite(self, job: Job, at: int, stop: int, out: int) -> tuple[int, int]:
         source, texts = job.source, self.darts.replacements
-        cursor = origin = at  # The next alignment to hand out, and the last.
-        first_out, inserted_at = out, MISSING
+        cursor = origin = at  # The next origin to hand out, and the last.
+        has_begun, inserted_at = not source.opens_piece(at), MISSING
         while at < stop and not source.marks[at] & SKIP:
             found, end = self.next_part(source, at)
             spare, trust = _count_chars(source, at, end), source.marks[at] & TRUSTED
             text_end = found + 1 if found == MISSING else self.darts.ends[found]
-            if found == text_end and inserted_at != MISSING and source.aligned:
+            if found == text_end and inserted_at != MISSING and source.has_origins:
                 for byte in range(inserted_at, min(out, job.limit)):
                     job.target.origin[byte] = source.origin[cursor]
-            inserted_at = MISSING
+            if found == text_end and not has_begun and source.has_origins and not self.whole_pieces:
+                job.note_lag()
+                stop = source.length()
+            inserted_at, has_begun = MISSING, has_begun or found < text_end
             while found < text_end:
                 word, size = utf8.char_word(source.text, at)
                 if found != MISSING:
@@ -98,11 +113,8 @@ class ByGrapheme(NamedTuple):
                 out = job.put(out, word, size, source.marks[origin] & ORIGIN | trust, origin)
                 found += size
             at = end
-            if out > first_out:
-                for _ in range(spare):
-                    cursor += utf8.char_size(source.text[cursor])
-                at, out = job.take_shortcuts(self.shortcuts, at, stop, out)
-                cursor = cursor if source.aligned else at
+            for _ in range(spare if has_begun else 0):
+                cursor += utf8.char_size(source.text[cursor])
         return at, out
 
     @device
@@ -117,20 +129,14 @@ class ByGrapheme(NamedTuple):
                 end += 1
         return self.darts.lookup(source.text, at, char_end, True)[0], char_end
 
-    def traits(self) -> Traits | None:
+    def quick_check(self) -> QuickCheck:
         """A key of several characters is within a short cluster, so its second is one that can trail."""
-        openers, found = walk_chars(self.darts)
+        openers, replaced = self.openers.expanded(), key_starts(self.darts).replaced
         trailing = [char_class(f"GCB={name}") for name in ("Extend", "SpacingMark")]
-        guards = np.where(membership(CharSet.union([*trailing, CharSet.of("\n\u200d")])), 0, TOP)
-        changes = (found != MISSING) | openers & membership(char_class("GCB=Prepend")).astype(bool)
-        guards[128:][changes[128:]] = ALWAYS_BUSY
-        texts, ends = self.darts.replacements.numpy(), self.darts.ends.numpy()
-        replacements = {
-            byte: texts[at : ends[at]].tobytes().decode()
-            for byte, at in enumerate(found[:128])
-            if at != MISSING
-        }
-        return build_traits(guards, openers.astype(np.int32), ORIGIN | TRUSTED, replacements)
+        tolerances = np.where(membership(CharSet.union([*trailing, CharSet.of("\n\u200d")])), 0, TOP)
+        tolerances[openers & membership(char_class("GCB=Prepend")) != 0] = ALWAYS_CHANGES
+        tolerances[[code for code in replaced if code >= 0x80]] = ALWAYS_CHANGES
+        return build_quick_check(tolerances, openers, replaced, kept_marks=ORIGIN | TRUSTED)
 
 
 @device
@@ -146,9 +152,8 @@ class ByLongestKey(NamedTuple):
 
     darts: Darts
     protected: Trie
-    openers: CharTable  # 1 for each character that may start a key or a protected piece.
-    shortcuts: I64
-    ascii_map: U8
+    # A bit for each character that comes _FIRST in a protected piece, and one for _SECOND.
+    protected_parts: CharTable
     longest_protected: int
     space_before: int
     space_after: int
@@ -156,7 +161,7 @@ class ByLongestKey(NamedTuple):
 
     @device
     def restarts(self, source: Stream, at: int) -> bool:
-        start, reach = at, max(self.darts.longest, self.longest_protected)
+        start, reach = at, 0 if self.space_after else max(self.darts.longest, self.longest_protected)
         while at - start < reach and not source.marks[start - 1] & SKIP:
             start -= 1
             if not utf8.is_continuation(source.text[start]) and self.next_key(source, start)[1] > at:
@@ -185,53 +190,52 @@ class ByLongestKey(NamedTuple):
     def rewrite(self, job: Job, at: int, stop: int, out: int) -> tuple[int, int]:
         source, texts = job.source, self.darts.replacements
         if self.space_before and source.opens_piece(at):
-            out = job.put(out, _SPACE, 1, job.source.inherited(at), at)
+            out = job.put(out, _SPACE, 1, source.inherited(at), at)
         blank = self.trims != 0
         while at < stop and not source.marks[at] & SKIP:
             found, end = self.next_key(source, at)
             if found == MISSING:
                 blank &= end == at + 1 and source.text[at] == _SPACE
-                mark = job.source.inherited(at)
+                mark = source.inherited(at)
                 while at < end:
                     out = put_char(job, out, at, mark, at)
                     at, mark = at + utf8.char_size(source.text[at]), mark & ~ORIGIN | INSERTED
             else:
                 text_end = self.darts.ends[found]
                 blank &= text_end == found + 1 and texts[found] == _SPACE
-                out = put_text(job, out, texts, found, text_end, job.source.inherited(at), at)
+                out = put_text(job, out, texts, found, text_end, source.inherited(at), at)
             at = end
-            if not blank and source.text[at] < 0x80:
-                at, out = job.take_shortcuts(self.shortcuts, at, stop, out)
-                if at > end and source.text[at] >= 0x80:  # A key may start one byte back.
-                    at, out = at - 1, out - 1
-            if not blank and source.text[at] >= 0x80:
-                at, out = job.copy_unchanged(self.openers, at, stop, out)
         if self.space_after and not blank:
             out = job.put(out, _SPACE, 1, DUMMY, utf8.char_start(source.text, at - 1))
         return at, out
 
+    def quick_check(self) -> QuickCheck:
+        """Protected pieces are a level above keys, since nearly any letter comes first in some key."""
+        starts, protected = key_starts(self.darts), self.protected_parts.expanded()
+        tolerances, influences = np.where(protected & _SECOND, 1, TOP), np.zeros(CODE_POINTS, np.int32)
+        tolerances[starts.seconds], influences[starts.firsts] = 0, 1
+        influences[protected & _FIRST != 0] = 2
+        simple = {code: text for code, text in starts.replaced.items() if code < 0x80 and not protected[code]}
+        tolerances[list(starts.replaced.keys() - simple.keys())] = ALWAYS_CHANGES
+        openings = ALL_OPENINGS if self.space_before or self.space_after else NO_OPENINGS
+        return build_quick_check(tolerances, influences, simple, openings=openings)
 
-def build_by_grapheme(survey: Survey) -> ByGrapheme:
-    plain = {byte: chr(byte) for byte in survey.plain}
-    return ByGrapheme(
-        survey.darts,
-        build_char_table(walk_chars(survey.darts)[0]),
-        build_shortcuts(plain),
-        build_ascii_map(plain),
-    )
+
+def build_by_grapheme(darts: Darts) -> ByGrapheme:
+    starts, openers = key_starts(darts), np.zeros(CODE_POINTS, np.int32)
+    openers[[*starts.firsts, *starts.replaced]] = 1
+    return ByGrapheme(darts, build_char_table(openers))
 
 
-def build_by_longest_key(survey: Survey, step: LongestCharsmap) -> ByLongestKey:
-    protected = [piece.encode() for piece in step.protected]
-    plain = {byte: chr(byte) for byte in survey.plain - {piece[0] for piece in protected}}
-    openers = walk_chars(survey.darts)[0]
-    openers[[ord(piece[0]) for piece in step.protected]] = 1
+def build_by_longest_key(darts: Darts, step: LongestCharsmap) -> ByLongestKey:
+    protected, parts = [piece.encode() for piece in step.protected], np.zeros(CODE_POINTS, np.int32)
+    for piece in step.protected:
+        for char, part in zip(piece, (_FIRST, _SECOND)):
+            parts[ord(char)] |= part
     return ByLongestKey(
-        darts=survey.darts,
+        darts=darts,
         protected=build_trie(dict.fromkeys(protected, 0)),
-        openers=build_char_table(openers),
-        shortcuts=build_shortcuts(plain),
-        ascii_map=build_ascii_map(plain),
+        protected_parts=build_char_table(parts),
         longest_protected=max(map(len, protected), default=0),
         space_before=step.dummy_space == "before",
         space_after=step.dummy_space == "after",

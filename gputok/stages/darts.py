@@ -26,7 +26,7 @@ _MAX_KEY_BYTES = 256
 
 @device
 def _offset(unit: Any) -> Any:
-    return unit >> 10 << ((unit & 1 << 9) >> 6)
+    return (unit >> 10) << ((unit & (1 << 9)) >> 6)
 
 
 class Darts(NamedTuple):
@@ -53,19 +53,19 @@ class Darts(NamedTuple):
         return found, end
 
 
-class Survey(NamedTuple):
+class Charsmap(NamedTuple):
     darts: Darts
     growth: float  # The most that one byte can become.
     plain: frozenset[int]  # ASCII bytes that are no key and are followed by no ASCII in any.
     inner: frozenset[int]  # Bytes that occur in a key after its first.
 
 
-def read_darts(data: bytes) -> Survey:
+def read_darts(data: bytes) -> Charsmap:
     """Parses a charsmap and checks every unit that a lookup can reach."""
     size = int.from_bytes(data[:4], "little")
     if not data:
         empty = Darts(table([0], np.int64), 0, byte_table(b""), table([0]), 0)
-        return Survey(empty, 1, frozenset(range(128)), frozenset())
+        return Charsmap(empty, 1, frozenset(range(128)), frozenset())
     if size < 4 or size % 4 or 4 + size > len(data):
         raise FormatError("The charsmap is corrupt: its trie does not fit in it.")
     units = np.frombuffer(data, "<u4", size // 4, 4).astype(np.int64)
@@ -106,27 +106,49 @@ def read_darts(data: bytes) -> Survey:
 
     inner = np.concatenate([levels[0][:0], *levels[1:]])
     before_ascii = np.isin(bases[levels[0]], (inner ^ labels[inner])[labels[inner] < 128])
-    busy = labels[levels[0][before_ascii | (units[levels[0]] & _ENDS_KEY != 0)]]
+    keyed = labels[levels[0][before_ascii | (units[levels[0]] & _ENDS_KEY != 0)]]
     darts = Darts(
         table(units, np.int64), len(units), byte_table(texts.tobytes()), table(ends), len(levels) - 1
     )
-    plain = frozenset(range(128)) - frozenset(busy.tolist())
-    return Survey(darts, growth, plain, frozenset(labels[inner].tolist()))
+    plain = frozenset(range(128)) - frozenset(keyed.tolist())
+    return Charsmap(darts, growth, plain, frozenset(labels[inner].tolist()))
 
 
-def walk_chars(darts: Darts) -> tuple[np.ndarray, np.ndarray]:
-    """For each code point: whether it starts a key, and where its own replacement is, or MISSING."""
-    units, codes = darts.units.numpy(), np.arange(CODE_POINTS)
-    size = 1 + (codes >= 0x80) + (codes >= 0x800) + (codes >= 0x10000)
-    starts, found = np.zeros(CODE_POINTS, bool), np.full(CODE_POINTS, MISSING)
-    codes, size, base = codes[1:], size[1:], _offset(units[0])
-    for k in range(4):
-        bits = codes >> 6 * (size - 1 - k)
-        byte = 0x80 | bits & 0x3F if k else np.where(size == 1, codes, 0xF00 >> size & 0xF0 | bits)
-        index = np.minimum(base ^ byte, len(units) - 1)
-        alive, base = units[index] & _LABEL == byte, index ^ _offset(units[index])
-        done, going = alive & (size == k + 1), alive & (size > k + 1)
-        keys = done & (units[index] & _ENDS_KEY != 0)
-        starts[codes[done]], found[codes[keys]] = True, units[base[keys]] & ~_VALUE
-        codes, size, base = codes[going], size[going], base[going]
-    return starts, found
+class KeyStarts(NamedTuple):
+    """How a charsmap's keys begin."""
+
+    firsts: np.ndarray  # The code points that start a key of several characters.
+    seconds: np.ndarray  # Those that come second in one.
+    replaced: dict[int, str]  # What each character that is a key by itself becomes.
+
+
+def key_starts(darts: Darts) -> KeyStarts:
+    units, texts, ends = darts.units.numpy(), darts.replacements.numpy().tobytes(), darts.ends.numpy()
+    _, codes, nodes = _next_chars(units, _offset(units[:1]))
+    bases, is_key = nodes ^ _offset(units[nodes]), units[nodes] & _ENDS_KEY != 0
+    distinct = np.unique(bases)
+    parents, seconds, _ = _next_chars(units, distinct)
+    starts = units[bases[is_key]] & ~_VALUE
+    places = zip(codes[is_key].tolist(), starts.tolist(), ends[starts].tolist())
+    replaced = {code: texts[start:end].decode() for code, start, end in places}
+    return KeyStarts(codes[np.isin(bases, distinct[parents])], np.unique(seconds), replaced)
+
+
+def _next_chars(units: np.ndarray, bases: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Every character that leads on from one of the bases: which base, its code point, and its last unit."""
+
+    def children(bases: np.ndarray, low: int, high: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        places = bases[:, None] ^ np.arange(low, high)
+        is_child = (places < len(units)) & (units.take(places, mode="clip") & _LABEL == np.arange(low, high))
+        rows, columns = np.nonzero(is_child)
+        return rows, columns, places[rows, columns]
+
+    found = []
+    for tail, (low, high) in enumerate(((0x00, 0x80), (0xC0, 0xE0), (0xE0, 0xF0), (0xF0, 0xF8))):
+        parents, codes, nodes = children(bases, low, high)
+        for _ in range(tail):
+            rows, bits, nodes = children(nodes ^ _offset(units[nodes]), 0x80, 0xC0)
+            parents, codes = parents[rows], (codes[rows] << 6) | bits
+        is_char = (codes >= (1, 0x80, 0x800, 0x10000)[tail]) & (codes < CODE_POINTS)
+        found.append((parents[is_char], codes[is_char], nodes[is_char]))
+    return tuple(map(np.concatenate, zip(*found)))

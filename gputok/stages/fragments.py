@@ -37,6 +37,12 @@ class Fragmenter(NamedTuple):
         bit = _pair_hash(before, after)
         return ~self.joined[bit >> 3] >> (bit & 7) & START
 
+    def only_before(self, mark: str) -> "Fragmenter":
+        """One that makes only those cuts before a character that need no hash."""
+        cuts = self.cuts.numpy().reshape(KINDS, -1)
+        is_kept = (cuts == ALWAYS) & (np.arange(cuts.shape[1]) == kinds_of(mark))
+        return self._replace(cuts=table(np.where(is_kept, ALWAYS, NEVER), np.uint8))
+
 
 @device
 def kind_of(word: int) -> int:
@@ -54,7 +60,7 @@ def kinds_of(text: str) -> np.ndarray:
     return np.where(codes == ord(WORD_MARK), MARK, np.minimum(codes, OTHER))
 
 
-def build_fragmenter(tokens: Iterable[str], known: np.ndarray, only_before: str | None = None) -> Fragmenter:
+def build_fragmenter(tokens: Iterable[str], known: np.ndarray) -> Fragmenter:
     """Of two kinds that are cut between, one must be `known`: unknown characters might fuse."""
     tokens = list(tokens)
     text = "".join(tokens)
@@ -68,8 +74,6 @@ def build_fragmenter(tokens: Iterable[str], known: np.ndarray, only_before: str 
     has_other = (lefts == OTHER) | (rights == OTHER)
     cuts[lefts, rights] = np.where(has_other, UNLESS_JOINED, NEVER)
     cuts[~(known[:, None] | known)] = NEVER
-    if only_before:
-        cuts[(cuts != ALWAYS) | (np.arange(KINDS) != kinds_of(only_before))] = NEVER
     joined, seconds = np.zeros(1 << _HASH_BITS, bool), seconds[has_other]
     joined[_pair_hash(words[seconds - 1], words[seconds])] = True
     return Fragmenter(

@@ -5,13 +5,13 @@ from typing import NamedTuple
 from gputok.runtime.language import U8, device
 from gputok.stages import utf8
 from gputok.stages.match import IN_MATCH, MATCH_BEGINS
-from gputok.stages.rewrite import ASCII_KEPT, Job, build_ascii_map, put_char, put_text
+from gputok.stages.quick_check import QuickCheck, build_quick_check
+from gputok.stages.rewrite import Job, put_char, put_text
 from gputok.stages.stream import SKIP, Stream
 from gputok.structures.tensors import byte_table
 
 
 class Replacer(NamedTuple):
-    ascii_map: U8
     content: U8
     size: int
 
@@ -25,11 +25,14 @@ class Replacer(NamedTuple):
         source = job.source
         end = at + utf8.char_size(source.text[at])
         if not source.marks[at] & IN_MATCH:
-            return job.copy_ascii(end, stop, put_char(job, out, at, job.source.inherited(at), at))
+            return end, put_char(job, out, at, source.inherited(at), at)
         if source.marks[end] & (SKIP | IN_MATCH | MATCH_BEGINS) != IN_MATCH:
-            out = put_text(job, out, self.content, 0, self.size, job.source.inherited(at), at)
+            out = put_text(job, out, self.content, 0, self.size, source.inherited(at), at)
         return end, out
+
+    def quick_check(self) -> QuickCheck:
+        return build_quick_check(changing_marks=IN_MATCH)
 
 
 def build_replacer(content: str) -> Replacer:
-    return Replacer(build_ascii_map(ASCII_KEPT), byte_table(content.encode()), len(content.encode()))
+    return Replacer(byte_table(content.encode()), len(content.encode()))

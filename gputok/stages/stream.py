@@ -30,20 +30,22 @@ ROW_BYTE = 0xFF
 ALIGNMENT = ORIGIN | TRUSTED  # Marks that a character passes on to whatever it becomes.
 SLACK = 2 * BLOCK
 
-STATUS = 0  # The first word of a run's state. A back end may keep others after it.
+# The first words of a run's state: its status, and how many extents of added tokens it has noted. A back
+# end may keep others after them.
+STATUS, EXTENTS = 0, 1
 OVERFLOW, INVALID_TEXT, INVALID_OFFSETS = 1, 2, 3  # What can go wrong.
 
 
 class Stream(NamedTuple):
     text: U8
     marks: U8
-    # If `aligned`: for each byte, where its character was in the loaded stream. An added token's
+    # If `has_origins`: for each byte, where its character was in the loaded stream. An added token's
     # EVENT byte holds the index of its extent instead.
     origin: I32
     size: I64  # One word. A stage that fails leaves it at zero, so that later stages touch nothing.
     state: I64
     capacity: int
-    aligned: int
+    has_origins: int
 
     @device
     def length(self) -> int:
@@ -75,13 +77,13 @@ class Stream(NamedTuple):
         return self.marks[at] & (ALIGNMENT | START)
 
 
-def new_stream(buffer: Allocator, capacity: int, state: torch.Tensor, aligned: bool) -> Stream:
+def new_stream(buffer: Allocator, capacity: int, state: torch.Tensor, has_origins: bool) -> Stream:
     return Stream(
         text=buffer(capacity + SLACK, torch.uint8),
         marks=buffer(capacity + SLACK, torch.uint8),
-        origin=buffer(capacity if aligned else 1, torch.int32),
+        origin=buffer(capacity + SLACK if has_origins else 1, torch.int32),
         size=buffer(1, torch.int64),
         state=state,
         capacity=capacity,
-        aligned=aligned,
+        has_origins=has_origins,
     )

@@ -53,13 +53,13 @@ def test_words_and_dropout():
 @pytest.mark.parametrize("pack", [list, iter, Text.from_strings])
 def test_few_ids_exist_at_once(pack, monkeypatch):
     tok, sizes = trained.load("gpt2"), []
-    encode = tok.encode_batch
+    encode = tok._encoder.ragged
 
-    def noting(_, texts, **options):
-        sizes.append(len((ragged := encode(texts, **options)).ids))
+    def noting(*arguments):
+        sizes.append(len((ragged := encode(*arguments)).ids))
         return ragged
 
-    monkeypatch.setattr(type(tok), "encode_batch", noting)
+    monkeypatch.setattr(tok._encoder, "ragged", noting)
     assert tok.count(pack(sentences(2000))).sum() == sum(sizes)
     assert max(sizes) < 2000 < sum(sizes) / 10
 

@@ -5,27 +5,48 @@ import torch
 
 from gputok import Text
 from tests import trained
-from tests.helpers import on
+from tests.helpers import events, on
 from tests.texts import sentences
 
 FIXED = {"padding": "max_length", "max_length": 24}
 
 
-@pytest.mark.parametrize(("offsets", "cause"), [([0, 1, 3], "UTF-8"), ([0, 3, 1], "offsets")])
-def test_bad_text_sets_a_flag_and_gives_padding(backend, offsets, cause):
+BAD = pytest.mark.parametrize(("offsets", "cause"), [([0, 1, 3], "UTF-8"), ([0, 3, 1], "offsets")])
+
+
+def bad_text(offsets, device="cpu"):
+    return Text(torch.tensor([97, 0xE4, 0xB8], dtype=torch.uint8), torch.tensor(offsets)).to(device)
+
+
+def unsynchronised(backend, **options):
+    """On the CPU, only a traced call goes through the operator."""
     tok = on(backend, trained.load("bert"))
-    call = (
-        torch.compile(lambda text: tok(text, **FIXED), backend="eager")
-        if backend == "cpu"
-        else lambda text: tok(text, **FIXED)
-    )
-    batch = call(
-        Text(torch.tensor([97, 0xE4, 0xB8], dtype=torch.uint8), torch.tensor(offsets)).to(tok.device)
-    )
+
+    def call(text):
+        return tok(text, **FIXED, **options)
+
+    return tok, torch.compile(call, backend="eager") if backend == "cpu" else call
+
+
+@BAD
+@pytest.mark.parametrize("backend", ["cpu", "simulated"])  # On a GPU it would end all later tests.
+def test_bad_text_fails_loudly(backend, offsets, cause):
+    tok, call = unsynchronised(backend)
+    with pytest.raises((ValueError, RuntimeError), match=cause):
+        call(bad_text(offsets))
+    assert call(Text.from_strings(["fine", ""])).status is None
+    if backend == "simulated":
+        assert "read back" not in [event.name for event in events(tok)]
+
+
+@BAD
+def test_bad_text_sets_the_status_if_that_was_asked_for(backend, offsets, cause):
+    tok, call = unsynchronised(backend, return_status=True)
+    batch = call(bad_text(offsets, tok.device))
     assert not batch.attention_mask.any()
     with pytest.raises(ValueError, match=cause):
         batch.raise_for_status()
-    call(Text.from_strings(["fine", ""]).to(tok.device)).raise_for_status()
+    assert call(Text.from_strings(["fine", ""]).to(tok.device)).status.tolist() == [0]
 
 
 @pytest.mark.parametrize(("compiler", "mode"), [("aot_eager", None), ("inductor", "reduce-overhead")])

@@ -13,7 +13,7 @@ TEXTS += ["the water " * 9 + text + " of the people" * 5 for text in TEXTS[::23]
 
 
 def word_mark(tok):
-    return tok._encoder.backend.compiled.plain.word_mark
+    return tok._encoder.backend.pipeline.word_mark
 
 
 @pytest.mark.parametrize("family", ["t5", "llama", "spm bpe", "spm unigram"])

@@ -9,10 +9,10 @@ import tokenizers
 from tokenizers import Regex, models, normalizers, pre_tokenizers
 
 from gputok import GputokError, Tokenizer, UnsupportedError
-from gputok.backends.cpu.match_pairs import build_pair_matcher
 from gputok.patterns.automaton import compile_pattern
 from gputok.spec import Pattern
 from gputok.stages.match import build_matcher
+from gputok.stages.match_pairs import build_pair_matcher
 from tests import trained
 from tests.conformance.test_random_pipelines import BEHAVIORS
 from tests.helpers import assert_like_tokenizers, assert_rows, on, twin_of

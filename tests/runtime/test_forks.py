@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from gputok.compile import compiled
+from gputok.compile import pipeline
 from tests import trained
 from tests.processes import run_python
 
@@ -51,7 +51,7 @@ def test_an_openmp_that_cannot_pause_costs_the_child_only_torchs_threads():
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 def test_a_fork_while_another_thread_builds_a_table(monkeypatch):
-    tok, parent, find_cuts = trained.load("gpt2"), os.getpid(), compiled.find_cuts
+    tok, parent, find_cuts = trained.load("gpt2"), os.getpid(), pipeline.find_cuts
     started, may_finish = threading.Event(), threading.Event()
 
     def stall_in_the_parent(*arguments):
@@ -61,9 +61,9 @@ def test_a_fork_while_another_thread_builds_a_table(monkeypatch):
         return find_cuts(*arguments)
 
     def build():
-        return tok._encoder.backend.compiled.cuts
+        return tok._encoder.backend.pipeline.cuts
 
-    monkeypatch.setattr(compiled, "find_cuts", stall_in_the_parent)
+    monkeypatch.setattr(pipeline, "find_cuts", stall_in_the_parent)
     threading.Thread(target=build).start()
     started.wait()
     child = multiprocessing.get_context("fork").Process(target=build, daemon=True)

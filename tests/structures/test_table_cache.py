@@ -4,7 +4,7 @@ import pickle
 import pytest
 
 from gputok import Tokenizer
-from gputok.compile import compiled
+from gputok.compile import lowering, pipeline
 from gputok.errors import InvalidValueError
 from gputok.formats.hf_json import TokenizerJson
 from gputok.formats.sentencepiece_model import SentencePiece
@@ -28,8 +28,10 @@ def forbid_building(monkeypatch):
     for owner, name in (
         (TokenizerJson, "read"),
         (SentencePiece, "read"),
-        (compiled, "compile_pipeline"),
-        (compiled, "find_cuts"),
+        (pipeline, "build_added"),
+        (pipeline, "_build_model"),
+        (lowering, "_lower"),
+        (pipeline, "find_cuts"),
     ):
         monkeypatch.setattr(owner, name, lambda *_, **__: pytest.fail("It was built again."))
 
@@ -43,7 +45,7 @@ def results(tok):
         tok.model_details(),
         tok.unk_token_id,
         len(tok),
-        tok._encoder.backend.compiled.cuts,
+        tok._encoder.backend.pipeline.cuts,
     )
     return ids, batch.offset_mapping.tolist(), tok.batch_decode(ids), tables, facts
 

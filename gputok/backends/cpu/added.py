@@ -6,7 +6,7 @@ import numpy as np
 
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import BLOCK, I32, I64, block_between, device, lowest_bit
-from gputok.stages.added import Finder, take_tokens
+from gputok.stages.added import Extents, Finder, take_tokens
 from gputok.stages.stream import Stream
 from gputok.structures.tensors import table
 
@@ -33,9 +33,9 @@ class RangeSearch(NamedTuple):
 
 @Kernel
 def find_added(
-    item: int, finder: Finder, search: RangeSearch, stream: Stream, mode: I64, extents: I32
+    item: int, finder: Finder, search: RangeSearch, stream: Stream, specials: I64, extents: Extents
 ) -> None:
-    take_tokens(finder, search, stream, extents, mode[0], 0, stream.length())
+    take_tokens(finder, search, stream, extents, specials[0], 0, stream.length())
 
 
 def build_range_search(finder: Finder) -> RangeSearch:

@@ -1,6 +1,7 @@
 """The CPU back end: a thread takes a chunk from Python's strings to ids in one native call."""
 
 import functools
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -12,80 +13,93 @@ from gputok.backends.cpu.deferred import Caches
 from gputok.backends.cpu.lone_row import MOST_CHARS, LoneRow
 from gputok.backends.cpu.long_pieces import new_long_pieces
 from gputok.backends.cpu.program import Launcher
+from gputok.backends.cpu.trace import normalize_text
 from gputok.backends.cpu.workspace import Workspace
 from gputok.backends.interface import Backend, Source
 from gputok.backends.layout import Matrix
-from gputok.backends.locations import locate_tokens
-from gputok.backends.request import BadText, Frame, Joined, Padding, Request, Tokens
-from gputok.compile.compiled import Compiled
+from gputok.backends.request import NO_COLUMNS, BadText, Frame, Joined, OriginsLag, Padding, Request, Tokens
+from gputok.compile.lowering import lower
+from gputok.compile.pipeline import Pipeline
+from gputok.compile.schedule import Mode, Schedule
 from gputok.errors import InvalidValueError
 from gputok.inputs import containers
 from gputok.inputs.rows import HostRows
 from gputok.inputs.text import Text, TrustedText
 from gputok.inputs.transcode import most_bytes
 from gputok.runtime import threads
-from gputok.stages.stream import INVALID_OFFSETS, INVALID_TEXT, OVERFLOW
+from gputok.runtime.kernel import Kernel
+from gputok.runtime.signature import Signature, flatten
+from gputok.spec import Step
+from gputok.stages.stream import INVALID_OFFSETS, INVALID_TEXT, OVERFLOW, Stream
 from gputok.structures.tensors import CPU
 
 # Characters in a chunk. On two EPYC cores with 1 MiB of L2 each, half this and twice were both slower.
 CHUNK_WEIGHT = 1 << 18
 _SMALLEST_CHUNK = 1 << 14  # Less than this takes less time than waking a thread.
-_CAPACITY = 4 * 2 * CHUNK_WEIGHT + 1024  # Pages that a chunk does not touch cost nothing.
-_MOST_ROOM = 1 << 25  # Up to this, a long row gets room to double, so a normaliser seldom forces a rerun.
-_BARE = Frame()  # No template and no limit: a run's ids already lie as they should.
+_MOST_SPARE = 1 << 25  # Up to this, a long row gets space to double, so a normaliser seldom forces a rerun.
+_IDS, _PIECES = Mode(), Mode("pieces")
+
+
+def _usual_weight(mode: Mode) -> int:
+    """Origins take four times the space of their text, and should stay in the cache too."""
+    return CHUNK_WEIGHT // 4 if mode.has_origins else CHUNK_WEIGHT
 
 
 class _Worker:
     """What one thread has learnt, and the workspaces that it uses again and again."""
 
-    def __init__(self, compiled: Compiled, launcher: Launcher) -> None:
-        self._compiled, self._launcher = compiled, launcher
-        self._aligned: Workspace | None = None
+    def __init__(self, pipeline: Pipeline, launcher: Launcher) -> None:
+        self._pipeline, self._launcher = pipeline, launcher
+        self._usual: dict[Mode, Workspace] = {}
+        self._caches: dict[int, Caches] = {}
+        self.lone_row: LoneRow | None = None
 
-    @functools.cached_property
-    def _caches(self) -> Caches:
-        return Caches(self._compiled.plain.pieces.copy(), new_long_pieces())
+    def usual(self, mode: Mode) -> Workspace:
+        """One for any chunk of up to twice the usual weight. Untouched pages cost nothing."""
+        if mode not in self._usual:
+            most = 2 * _usual_weight(mode)
+            self._usual[mode] = self.new_workspace(mode, 4 * most + 1024, most)
+        return self._usual[mode]
 
-    @functools.cached_property
-    def _usual(self) -> Workspace:
-        return self.new_workspace(Request(), _CAPACITY, 2 * CHUNK_WEIGHT)
+    def new_workspace(self, mode: Mode, capacity: int, rows: int) -> Workspace:
+        schedule = lower(self._pipeline, "cpu", mode)
+        if id(schedule.pieces) not in self._caches:
+            self._caches[id(schedule.pieces)] = Caches(schedule.pieces.copy(), new_long_pieces())
+        return Workspace(schedule, self._launcher, capacity, rows, self._caches[id(schedule.pieces)])
 
-    def new_workspace(self, request: Request, capacity: int, rows: int) -> Workspace:
-        if request.is_aligned:
-            samples = request.sampling is not None
-            return Workspace(self._compiled.aligned, self._launcher, capacity, rows, samples=samples)
-        return Workspace(self._compiled.plain, self._launcher, capacity, rows, self._caches)
-
-    @functools.cached_property
-    def lone_row(self) -> LoneRow:
-        return LoneRow(self._usual)
-
-    def workspace_for(self, chunk: Chunk, request: Request) -> Workspace:
-        is_usual = chunk.weight <= 2 * CHUNK_WEIGHT
-        if is_usual and not request.is_aligned:
-            return self._usual
-        size, rows = most_bytes(chunk.rows, chunk.first, chunk.stop), chunk.stop - chunk.first
-        if not is_usual:
-            return self.new_workspace(request, capacity_for(max(size, min(2 * size, _MOST_ROOM))), rows)
-        kept = self._aligned
-        if (
-            not kept
-            or kept.capacity < 2 * size
-            or kept.rows < rows
-            or kept.samples != (request.sampling is not None)
-        ):
-            kept = self._aligned = self.new_workspace(request, capacity_for(3 * size), 2 * rows)
-        return kept
+    def run(self, chunk: Chunk, request: Request, mode: Mode) -> Workspace:
+        """Returns the workspace that holds the result."""
+        rows = chunk.stop - chunk.first
+        if chunk.weight <= 2 * _usual_weight(mode):
+            space = self.usual(mode)
+        else:
+            size = most_bytes(chunk.rows, chunk.first, chunk.stop)
+            space = self.new_workspace(mode, capacity_for(max(size, min(2 * size, _MOST_SPARE))), rows)
+        while status := space.run(chunk, request):
+            if status != OVERFLOW:
+                raise BadText
+            size = most_bytes(chunk.rows, chunk.first, chunk.stop)
+            space = self.new_workspace(mode, grown(space.capacity, size), rows)
+        return space
 
 
 class CpuBackend(Backend):
     device = CPU
+    collator: CpuCollator
 
-    def __init__(self, compiled: Compiled, launcher: Launcher | None = None) -> None:
-        self.compiled, self.pipeline, self._launcher = compiled, compiled.plain, launcher or Launcher()
+    def __init__(self, pipeline: Pipeline, launcher: Launcher | None = None) -> None:
+        self.pipeline, self._launcher = pipeline, launcher or Launcher()
         self.collator = CpuCollator(self._launcher)
         self.chunk_weight = CHUNK_WEIGHT
         self._idle: list[_Worker] = []
+        self.schedule(_IDS)  # What cannot be run is refused at load.
+
+    def schedule(self, mode: Mode) -> Schedule:
+        return lower(self.pipeline, "cpu", mode)
+
+    def kernels(self, mode: Mode) -> Iterator[tuple[Kernel, Signature]]:
+        space = _Worker(self.pipeline, self._launcher).new_workspace(mode, capacity_for(1), 1)
+        return ((kernel, flatten(arguments, [])) for kernel, arguments in space.program.steps)
 
     def source_of(self, text: Text) -> HostRows:
         return containers.host_rows(
@@ -105,30 +119,41 @@ class CpuBackend(Backend):
             return None
         worker = self._take_worker()
         try:
+            worker.lone_row = worker.lone_row or LoneRow(worker.usual(_IDS))
             return worker.lone_row.encode(text, specials)
         finally:
             self._idle.append(worker)
 
     def encode_in_parts(self, source: Source, request: Request, frame: Frame, dtype: torch.dtype) -> Joined:
         assert isinstance(source, HostRows)
-        even = source.weight // (2 * threads.count()) + 1  # Small enough that each thread gets a few.
-        chunks = list(
-            divide(self, source, min(max(even, _SMALLEST_CHUNK), self.chunk_weight), request, frame)
-        )
-        frames, collector = [chunk.own_frame(frame, self) for chunk in chunks], Collector(dtype, source.size)
+        chunks = self._divide(source, request, frame)
+        frames = [chunk.own_frame(frame, self) for chunk in chunks]
+        collector = Collector(self.collator, dtype, source.size, source.weight)
 
         def encode_part(index: int) -> None:
-            chunk = chunks[index]
-            with self._encode_chunk(chunk, request) as tokens:
-                ids, offsets = tokens.ids, tokens.starts
-                if frames[index] != _BARE:
-                    ids, offsets, _ = self.collator.join(tokens, frames[index], dtype)
-                bounds = offsets.numpy()[: tokens.rows + 1]
-                starts, share = bounds[: -1 if chunk.opens else 0], chunk.weight / source.weight
-                collector.add(index, Part(ids.numpy()[: bounds[-1]], starts, tokens.locations, share))
+            with self._encode_chunk(chunks[index], request) as tokens:
+                size = self.collator.size_of_run(tokens, frames[index])
+                collector.add(index, Part(chunks[index], tokens, frames[index], size))
 
         threads.for_each(len(chunks), encode_part)
         return collector.finish()
+
+    def split(self, rows: HostRows, take: Callable[[Stream, int], None]) -> None:
+        """Gives `take` the pieces of each chunk, on any thread, and how many at the start to leave out."""
+        chunks = self._divide(rows, Request(), Frame())
+        spare = [chunk.own_frame(Frame(), self).skip for chunk in chunks]
+
+        def split_chunk(index: int) -> None:
+            worker = self._take_worker()
+            try:
+                take(worker.run(chunks[index], Request(), _PIECES).stream, spare[index])
+            finally:
+                self._idle.append(worker)
+
+        threads.for_each(len(chunks), split_chunk)
+
+    def normalize(self, steps: tuple[Step, ...], text: Text) -> tuple[Text, torch.Tensor]:
+        return normalize_text(steps, text)
 
     def encode_padded(
         self, text: Text, specials: int, frame: Frame, padding: Padding
@@ -148,28 +173,29 @@ class CpuBackend(Backend):
         matrix = self.collator.pad(Tokens(nothing.int(), nothing, nothing, rows), Frame(), padding)
         return matrix, torch.tensor([status], device=CPU)
 
+    def _divide(self, rows: HostRows, request: Request, frame: Frame) -> list[Chunk]:
+        even = rows.weight // (2 * threads.count()) + 1  # Small enough that each thread gets a few.
+        weight = min(max(even, _SMALLEST_CHUNK), _usual_weight(request.mode), self.chunk_weight)
+        return list(divide(self, rows, weight, request, frame))
+
     def _take_worker(self) -> _Worker:
         try:
             return self._idle.pop()
         except IndexError:
-            return _Worker(self.compiled, self._launcher)
+            return _Worker(self.pipeline, self._launcher)
 
     def _encode_chunk(self, chunk: Chunk, request: Request) -> Tokens:
-        worker = self._take_worker()
+        worker, mode = self._take_worker(), request.mode
         try:
-            space, rows = worker.workspace_for(chunk, request), chunk.stop - chunk.first
-            while status := space.run(chunk, request):
-                if status != OVERFLOW:
-                    raise BadText
-                size = most_bytes(chunk.rows, chunk.first, chunk.stop)
-                space = worker.new_workspace(request, grown(space.capacity, size), rows)
-            (ids, offsets), locations = space.output, None
-            if request.locates:
-                ids = ids[: int(offsets[rows])]
-                locations = locate_tokens(space.aligned, ids, self.compiled.blanks)
+            space = worker.run(chunk, request, mode)
+            if request.offsets and not chunk.closes and space.origins_lag:
+                raise OriginsLag
         except BaseException:
             self._idle.append(worker)
             raise
+        columns = request.columns_of(space.positions) if mode.positions else NO_COLUMNS
+        release = functools.partial(self._idle.append, worker)
+        output = space.output
         return Tokens(
-            ids, offsets, space.ends, rows, None, locations, functools.partial(self._idle.append, worker)
+            output.ids, output.offsets, space.row_ends, chunk.stop - chunk.first, None, columns, release
         )

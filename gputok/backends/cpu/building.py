@@ -10,8 +10,8 @@ from gputok.backends.cpu.load import stream_of
 from gputok.backends.cpu.long_pieces import new_long_pieces
 from gputok.backends.cpu.program import Launcher, Program
 from gputok.backends.cpu.trace import normalize_all
-from gputok.compile.compiled import Compiled
-from gputok.compile.pipeline import Runner
+from gputok.compile.pipeline import Pipeline, TableMakers
+from gputok.models.bpe import Bpe
 from gputok.models.model import BuiltModel
 from gputok.models.piece_table import MAX_BYTES, PieceTable, new_piece_table
 from gputok.spec import Spec
@@ -22,8 +22,8 @@ from gputok.structures.trie import build_trie
 _MOST_LINES = 1 << 17
 
 
-def compile_spec(spec: Spec, like: Compiled | None = None) -> Compiled:
-    return Compiled(spec, Runner(normalize_all, _fill_pieces), like)
+def compile_spec(spec: Spec, like: Pipeline | None = None) -> Pipeline:
+    return Pipeline(spec, TableMakers(normalize_all, _fill_pieces), like)
 
 
 def _fill_pieces(model: BuiltModel, added: AddedTokens, whole_first: bool) -> tuple[BuiltModel, PieceTable]:
@@ -38,6 +38,7 @@ def _fill_pieces(model: BuiltModel, added: AddedTokens, whole_first: bool) -> tu
         expected = np.array([model.pieces[text] for text in texts])
         missed = np.flatnonzero((np.diff(offsets) != 1) | (ids[offsets[:-1]] != expected))
         unreachable = build_trie({texts[k]: int(expected[k]) for k in missed})
+        assert isinstance(model.tables, Bpe)
         model = model._replace(tables=model.tables._replace(unreachable=unreachable))
     pieces = new_piece_table(max(min(8 * len(texts), _MOST_LINES), len(texts) // 2))
     _encode(model, added, pieces, [text for text in texts if len(text) <= MAX_BYTES])

@@ -1,18 +1,20 @@
 """Joins and pads rows on the CPU, a run of tokens at a time."""
 
 import ctypes
+from collections.abc import Mapping
 
 import torch
 
 from gputok.backends.cpu.program import Launcher
 from gputok.backends.interface import Collator
-from gputok.backends.layout import Layout, Matrix, layout_of, new_matrix
-from gputok.backends.request import Frame, Joined, Padding, Tokens
+from gputok.backends.layout import Column, Layout, Matrix, column_of, layout_of, new_matrix
+from gputok.backends.request import NO_LIMIT, Frame, Joined, Padding, Tokens
 from gputok.runtime.kernel import Kernel
-from gputok.runtime.language import I64, Ints, device
+from gputok.runtime.language import I64, Ints, device, host_memory
 from gputok.structures.tensors import CPU
 
 _CELLS_PER_THREAD = 1 << 17
+_BARE = Frame()
 
 
 class CpuCollator(Collator):
@@ -22,14 +24,44 @@ class CpuCollator(Collator):
         self._launcher = launcher
 
     def measure(self, tokens: Tokens, frame: Frame) -> tuple[int, int]:
-        return _offsets_of(layout_of(tokens, frame))[1:]
+        sizes = (ctypes.c_int64 * 2)()
+        measure_rows(layout_of(tokens, frame), ctypes.addressof(sizes))
+        return sizes[0], sizes[1]
+
+    def size_of_run(self, tokens: Tokens, frame: Frame) -> int:
+        """The first of `measure`'s results, for single texts that lie end to end."""
+        if frame.limit != NO_LIMIT:
+            return self.measure(tokens, frame)[0]
+        size = ctypes.c_int64.from_address(tokens.starts.data_ptr() + 8 * tokens.rows).value
+        return size + tokens.rows * (len(frame.slots) - 1 - frame.skip)
 
     def join(self, tokens: Tokens, frame: Frame, dtype: torch.dtype) -> Joined:
-        layout = layout_of(tokens, frame)
-        offsets, total, _ = _offsets_of(layout)
-        ids = self._launcher.empty(total, dtype)
-        self._launcher.launch(join_rows, 1, layout, offsets, ids)
-        return Joined(ids, offsets[: tokens.rows + 1], tokens.locations)
+        empty, total = self._launcher.empty, self.measure(tokens, frame)[0]
+        columns = {name: empty((total, *values.shape[1:]), dtype) for name, values in tokens.columns.items()}
+        joined = Joined(empty(total, dtype), empty(tokens.rows + 1, torch.int64), columns)
+        self.join_into(joined, tokens, frame, 0, 0, {}, is_whole=True)
+        return joined
+
+    def join_into(
+        self,
+        joined: Joined,
+        tokens: Tokens,
+        frame: Frame,
+        at: int,
+        row: int,
+        shifts: Mapping[str, int],
+        is_whole: bool = False,
+    ) -> None:
+        """Writes from the token `at` on, and the rows' offsets from `row` on, unless that is -1.
+
+        `shifts` are added to the columns. Unless `is_whole`, the tokens lie end to end, and more may follow.
+        """
+        layout, is_one_run = layout_of(tokens, frame), not is_whole and frame == _BARE
+        rows = (row >= 0) * tokens.rows + is_whole
+        self._launcher.launch(join_rows, 1, layout, is_one_run, joined.ids, at, joined.offsets, row, rows)
+        for name, values in tokens.columns.items():
+            column = column_of(name, values, shifts.get(name, 0))
+            self._launcher.launch(join_column, 1, layout, is_one_run, column, joined.columns[name], at)
 
     def pad(self, tokens: Tokens, frame: Frame, padding: Padding) -> Matrix:
         matrix = new_matrix(self._launcher.empty, tokens.rows, padding)
@@ -37,20 +69,20 @@ class CpuCollator(Collator):
         self._launcher.launch(pad_rows, items, layout_of(tokens, frame), matrix, _CELLS_PER_THREAD)
         return matrix
 
-
-def _offsets_of(layout: Layout) -> tuple[torch.Tensor, int, int]:
-    """Each row's offset when they are joined, the total, and the longest."""
-    offsets = torch.empty(layout.rows + 2, dtype=torch.int64, device=CPU)
-    find_offsets(layout, offsets)
-    total, longest = (ctypes.c_int64 * 2).from_address(offsets.data_ptr() + 8 * layout.rows)
-    return offsets, total, longest
+    def pad_column(self, tokens: Tokens, frame: Frame, padding: Padding, name: str) -> torch.Tensor:
+        values, width = tokens.columns[name], padding.width
+        cells = self._launcher.empty((tokens.rows, width, *values.shape[1:]), padding.dtype)
+        rows = _CELLS_PER_THREAD // max(width, 1) + 1
+        arguments = layout_of(tokens, frame), column_of(name, values), cells, width, padding.pad_left, rows
+        self._launcher.launch(pad_column, -(-tokens.rows // rows), *arguments)
+        return cells
 
 
 @device
 def _write_row(
     layout: Layout, row: int, at: int, low: int, high: int, ids: Ints, kinds: Ints, has_kinds: int
-) -> None:
-    """Writes a row that starts at `at`, as far as it lies in [low, high)."""
+) -> int:
+    """Writes a row that starts at `at`, as far as it lies in [low, high). Returns its end."""
     for slot in range(layout.slot_count):
         start, count = layout.slot_span(row, slot)
         first, stop = max(at, low), min(at + count, high)
@@ -61,6 +93,7 @@ def _write_row(
             ids[at] = layout.slots[2 * slot]
         _fill(kinds, first, stop if has_kinds else first, layout.slots[2 * slot + 1])
         at += count
+    return at
 
 
 @device
@@ -88,16 +121,70 @@ def pad_rows(item: int, layout: Layout, matrix: Matrix, cells: int) -> None:
 
 
 @Kernel
-def find_offsets(item: int, layout: Layout, offsets: I64) -> None:
-    """Each row's offset, then the total, then the longest row."""
+def measure_rows(item: int, layout: Layout, sizes: int) -> None:
+    """`sizes` is the address of two words: for the total, and for the longest row."""
     total = longest = 0
     for row in range(layout.rows):
         length = layout.row_length(row)
-        offsets[row], total, longest = total, total + length, max(longest, length)
-    offsets[layout.rows], offsets[layout.rows + 1] = total, longest
+        total, longest = total + length, max(longest, length)
+    host_memory(sizes, 8)[0], host_memory(sizes, 8)[1] = total, longest
 
 
 @Kernel
-def join_rows(item: int, layout: Layout, offsets: I64, ids: Ints) -> None:
+def join_rows(
+    item: int, layout: Layout, is_one_run: int, ids: Ints, at: int, offsets: I64, first: int, count: int
+) -> None:
+    """Writes `count` offsets, from `first` on. With `is_one_run` the tokens already lie as they should."""
+    if is_one_run:
+        for row in range(count):
+            offsets[first + row] = at + layout.starts[row]
+        for k in range(layout.starts[layout.rows]):
+            ids[at + k] = layout.ids[k]
+        return
     for row in range(layout.rows):
-        _write_row(layout, row, offsets[row], 0, offsets[layout.rows], ids, ids, 0)
+        if count:
+            offsets[first + row] = at
+        at = _write_row(layout, row, at, 0, NO_LIMIT, ids, ids, 0)
+    if count > layout.rows:
+        offsets[first + layout.rows] = at
+
+
+@device
+def _copy_entries(column: Column, start: int, count: int, cells: Ints, at: int) -> None:
+    source, target = column.depth * start, column.depth * at
+    for k in range(column.depth * count):
+        cells[target + k] = column.values[source + k] + column.shift
+
+
+@device
+def _write_entries(layout: Layout, row: int, column: Column, cells: Ints, at: int) -> int:
+    """Writes a row's entries of a column from the token `at` on, and returns where they end."""
+    for slot in range(layout.slot_count):
+        start, count = layout.slot_span(row, slot)
+        if layout.slots[2 * slot] < 0:
+            _copy_entries(column, start, count, cells, at)
+        else:
+            _fill(cells, column.depth * at, column.depth * (at + 1), column.filler)
+        at += count
+    return at
+
+
+@Kernel
+def join_column(item: int, layout: Layout, is_one_run: int, column: Column, cells: Ints, at: int) -> None:
+    if is_one_run:
+        _copy_entries(column, 0, layout.starts[layout.rows], cells, at)
+        return
+    for row in range(layout.rows):
+        at = _write_entries(layout, row, column, cells, at)
+
+
+@Kernel
+def pad_column(
+    item: int, layout: Layout, column: Column, cells: Ints, width: int, pad_left: int, rows: int
+) -> None:
+    """Each item fills `rows` rows."""
+    for row in range(item * rows, min((item + 1) * rows, layout.rows)):
+        start = row * width + (width - layout.row_length(row) if pad_left else 0)
+        end = _write_entries(layout, row, column, cells, start)
+        _fill(cells, column.depth * row * width, column.depth * start, column.filler)
+        _fill(cells, column.depth * end, column.depth * (row + 1) * width, column.filler)

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from gputok.backends.cpu.long_pieces import LongPieces, same_text
-from gputok.backends.cpu.misses import BASE, COUNT, ENTRY, FROM, GAP, MISS, TO, TWIN
+from gputok.backends.cpu.misses import BASE, COUNT, ENTRY, FROM, GAP, MISS, SAME_AS, TO
 from gputok.models.model import Scratch
 from gputok.models.piece_table import MAX_BYTES, MAX_IDS, PieceTable
 from gputok.runtime.language import (
@@ -27,6 +27,10 @@ _KNOWN = -1
 class Output(NamedTuple):
     ids: I32
     offsets: I64  # Where each row's ids start, and the last one's end.
+    # If `has_ends`: where in the stream each token ends, and where each row's ROW byte is.
+    ends: I32
+    markers: I32
+    has_ends: int
 
 
 class Caches(NamedTuple):
@@ -49,8 +53,8 @@ class Deferred(NamedTuple):
         caches.long.fetch(entry)
 
     @device
-    def recall(self, count: int, long: LongPieces, text: U8, scratch: Scratch) -> None:
-        """Gives each miss its cells, and finds those that are in the long cache or have a twin.
+    def recall(self, count: int, long: LongPieces, text: U8, scratch: Scratch, has_ends: int) -> None:
+        """Gives each miss its cells, and finds those that are in the long cache or repeat an earlier one.
 
         A new name in source code, or in a news story, is likely to come again within a few lines.
         """
@@ -59,21 +63,26 @@ class Deferred(NamedTuple):
             latest[k] = MISSING
         for miss in range(0, MISS * count, MISS):
             start, stop, entry = misses[miss + FROM], misses[miss + TO], misses[miss + ENTRY]
-            tokens, twin = long.recall(entry, text, start, stop, scratch.ids, base), MISSING
+            tokens, earlier = (
+                long.recall(entry, text, start, stop, scratch.ids, scratch.ends, base, has_ends),
+                MISSING,
+            )
             if not tokens:
                 hashed = long.number_of(entry) & LOCAL_INTS - 1
                 other, latest[hashed] = latest[hashed], miss
                 is_likely = (other != MISSING) & (misses[max(other, 0) + ENTRY] == entry)
                 if is_likely and same_text(text, start, stop, misses[other + FROM], misses[other + TO]):
-                    twin = latest[hashed] = other
-            misses[miss + BASE], misses[miss + COUNT], misses[miss + TWIN] = base, tokens, twin
-            misses[miss + ENTRY] = _KNOWN if tokens or twin != MISSING else entry
+                    earlier = latest[hashed] = other
+            misses[miss + BASE], misses[miss + COUNT], misses[miss + SAME_AS] = base, tokens, earlier
+            misses[miss + ENTRY] = _KNOWN if tokens or earlier != MISSING else entry
             base += stop - start
 
     @outlined
-    def resolve(self, count: int, model: Any, caches: Caches, stream: Stream, scratch: Scratch) -> None:
+    def resolve(
+        self, count: int, model: Any, caches: Caches, stream: Stream, scratch: Scratch, has_ends: int
+    ) -> None:
         misses, text = self.misses, stream.text
-        self.recall(count, caches.long, text, scratch)
+        self.recall(count, caches.long, text, scratch, has_ends)
         model.encode_all(stream, misses, count, scratch)
         for miss in range(0, MISS * count, MISS):
             start, stop, base, tokens = (
@@ -85,10 +94,9 @@ class Deferred(NamedTuple):
             if tokens <= 0 or misses[miss + ENTRY] == _KNOWN:
                 continue
             if stop - start <= MAX_BYTES and tokens <= MAX_IDS:
-                low, high = caches.short.key(text, start, stop - start)
-                caches.short.learn(low, high, scratch.ids, base, tokens)
+                caches.short.learn(text, start, stop, scratch, base, tokens)
             else:
-                caches.long.remember(misses[miss + ENTRY], text, start, stop, scratch.ids, base, tokens)
+                caches.long.remember(misses[miss + ENTRY], text, start, stop, scratch, base, tokens)
 
     @outlined
     def close_gaps(self, count: int, scratch: Scratch, output: Output, end: int, rows: int) -> int:
@@ -98,13 +106,26 @@ class Deferred(NamedTuple):
         while row and output.offsets[row - 1] > out:
             row -= 1
         for miss in range(0, MISS * count, MISS):
+            if output.has_ends:
+                self.copy_ends(miss, scratch, output, out)
             out = _copy_ids(scratch.ids, misses[miss + BASE], abs(misses[miss + COUNT]), ids, out)
             at = misses[miss + GAP] + misses[miss + TO] - misses[miss + FROM] + SPARE
             stop = misses[miss + MISS + GAP] if miss + MISS < MISS * count else end
             while row < rows and output.offsets[row] <= stop:
                 output.offsets[row], row = output.offsets[row] - at + out, row + 1
+            if output.has_ends:
+                _copy_ids(output.ends, at, stop - at, output.ends, out)
             out = _copy_ids(ids, at, stop - at, ids, out)
         return out
+
+    @device
+    def copy_ends(self, miss: int, scratch: Scratch, output: Output, out: int) -> None:
+        """Tokens that a miss shares with an earlier one have that one's ends."""
+        misses, shift, earlier = self.misses, 0, self.misses[miss + SAME_AS]
+        if earlier != MISSING and misses[earlier + BASE] == misses[miss + BASE]:
+            shift = misses[miss + FROM] - misses[earlier + FROM]
+        for k in range(abs(misses[miss + COUNT])):
+            output.ends[out + k] = scratch.ends[misses[miss + BASE] + k] + shift
 
 
 @device

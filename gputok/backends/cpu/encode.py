@@ -9,7 +9,7 @@ from gputok.backends.cpu.lockstep import miss_encoder
 from gputok.backends.cpu.misses import MISS, MOST_MISSES
 from gputok.backends.cpu.pending import Pending, new_pending
 from gputok.backends.cpu.program import Program
-from gputok.models.model import Scratch, new_scratch
+from gputok.models.model import Model, Scratch, new_scratch
 from gputok.runtime.kernel import Kernel
 from gputok.stages.added import AddedTokens
 from gputok.stages.stream import ADDED, SKIP, Stream
@@ -33,37 +33,47 @@ def encode_pieces(
         pending.hash_pieces(stream.text, caches.short, stop, events)
         at = 0
         while True:
-            at, out = pending.take_hits(caches.short, at, stop, output.ids, out)
+            at, out = pending.take_hits(caches.short, at, stop, output, out)
             if misses == MOST_MISSES or (misses and at == stop and block >= stream.length()):
-                deferred.resolve(misses, model, caches, stream, scratch)
+                deferred.resolve(misses, model, caches, stream, scratch, output.has_ends)
                 out, misses = deferred.close_gaps(misses, scratch, output, out, row), 0
             if at == stop:
                 break
             start, end, at = pending.starts[at], pending.ends[at], at + 1
             if stream.marks[start] & ADDED:
-                output.ids[out], out = added.id_at(stream, start), out + 1
+                output.ids[out], output.ends[out * output.has_ends] = added.id_at(stream, start), end
+                out += 1
             elif stream.marks[start] & SKIP:
-                output.offsets[row], row = out, row + 1
+                output.offsets[row], output.markers[row * output.has_ends], row = out, start, row + 1
             else:
-                known = caches.long.recall_indent(stream.text, start, end, output.ids, out)
+                known = 0
+                if stream.text[end - 1] == 0x20:  # Indents recur so often that they need no fetching ahead.
+                    entry = caches.long.entry_for(stream.text, start, end)
+                    known = caches.long.recall(
+                        entry, stream.text, start, end, output.ids, output.ends, out, output.has_ends
+                    )
                 if known:
                     out += known
                 else:
                     deferred.put_off(misses, caches, stream.text, start, end, out)
                     out, misses = out + end - start + SPARE, misses + 1
         pending.starts[0], begun = pending.starts[stop], begun - stop
-    output.offsets[row] = out
+    output.offsets[row], output.markers[row * output.has_ends] = out, stream.length() - 1
 
 
-def new_output(program: Program, capacity: int, rows: int) -> Output:
+def new_output(program: Program, capacity: int, rows: int, has_ends: bool = False) -> Output:
+    size = capacity + SPARE * (MOST_MISSES + 2)
     return Output(
-        program.buffer(capacity + SPARE * (MOST_MISSES + 2), torch.int32),
-        program.buffer(rows + 1, torch.int64),
+        ids=program.buffer(size, torch.int32),
+        offsets=program.buffer(rows + 1, torch.int64),
+        ends=program.buffer(size if has_ends else 1, torch.int32),
+        markers=program.buffer(rows + 1 if has_ends else 1, torch.int32),
+        has_ends=has_ends,
     )
 
 
 def add_model(
-    program: Program, model: Any, added: AddedTokens, caches: Caches, stream: Stream, output: Output
+    program: Program, model: Model, added: AddedTokens, caches: Caches, stream: Stream, output: Output
 ) -> None:
     pending = new_pending(program)
     scratch = new_scratch(program.buffer, stream.capacity + SPARE)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gputok.backends.cpu.program import Program
+from gputok.backends.cpu.rewrite import LAGS
 from gputok.inputs.rows import ADDRESS, ENTRY
 from gputok.inputs.transcode import write_row
 from gputok.runtime.kernel import Kernel
@@ -14,14 +15,16 @@ from gputok.structures.tensors import ends_of
 
 # The words of a call: the address of the rows' table, which of them to load, and `HostRows.trust`.
 TABLE, FIRST_ROW, STOP_ROW, TRUST, CALL_WORDS = range(5)
-CURSOR, STATE_WORDS = 1, 2  # A run's state has one word after its status, for `RunningUnigram`.
+CURSOR, STATE_WORDS = LAGS + 1, LAGS + 2  # The last word of a run's state is for `RunningUnigram`.
 
 
 @Kernel
 def load_rows(item: int, call: I64, stream: Stream) -> None:
-    """The stream must have room for `most_bytes` of the rows."""
+    """The stream must have space for `most_bytes` of the rows."""
     table, at = host_memory(call[TABLE], 8), 0
-    stream.state[STATUS] = stream.state[CURSOR] = stream.size[0] = 0
+    stream.size[0] = 0
+    for word in range(STATE_WORDS):
+        stream.state[word] = 0
     for row in range(call[FIRST_ROW], call[STOP_ROW]):
         stream.text[at] = ROW_BYTE
         end = write_row(table, row, stream.text, at + 1)
@@ -38,19 +41,21 @@ def load_rows(item: int, call: I64, stream: Stream) -> None:
                 stream.marks[at + 1 + k] |= TRUSTED * (flags[k] != 0)
         at = end
     stream.text[at], stream.marks[at], stream.size[0] = ROW_BYTE, ROW, at + 1
-    for k in range(at + 1 if stream.aligned else 0):
+    for k in range(at + 1 if stream.has_origins else 0):
         stream.origin[k] = k
 
 
-def stream_of(program: Program, rows: Sequence[bytes], capacity: int = 0, aligned: bool = False) -> Stream:
+def stream_of(
+    program: Program, rows: Sequence[bytes], capacity: int = 0, has_origins: bool = False
+) -> Stream:
     """A stream of bytes that are already known to be good."""
     marker = bytes([ROW_BYTE])
     text = np.frombuffer(marker.join([b"", *rows, b""]), np.uint8)
-    stream = new_stream(program.buffer, max(capacity, len(text)), program.settings(STATE_WORDS), aligned)
+    stream = new_stream(program.buffer, max(capacity, len(text)), program.settings(STATE_WORDS), has_origins)
     markers, marks = ends_of([len(row) + 1 for row in rows]), stream.marks.numpy()
     stream.text.numpy()[: len(text)], stream.size[0], marks[: len(text)] = text, len(text), 0
     marks[markers[:-1] + 1] = ORIGIN
     marks[markers] = ROW
-    if aligned:
+    if has_origins:
         stream.origin.numpy()[: len(text)] = np.arange(len(text))
     return stream

@@ -15,10 +15,10 @@ from gputok.backends.cpu.misses import (
     FROM,
     MISS,
     MOST_MISSES,
+    SAME_AS,
     TO,
-    TWIN,
     OneByOne,
-    take_from_twin,
+    share_tokens,
 )
 from gputok.backends.cpu.program import Program
 from gputok.backends.cpu.windows import FAILED, WINDOW, merge_in_windows
@@ -87,7 +87,7 @@ class Lockstep(NamedTuple):
                 unfinished += self.close_window(number, text, misses, scratch)
             waiting = unfinished
         for miss in range(0, MISS * count, MISS):
-            take_from_twin(misses, miss)
+            share_tokens(misses, miss)
 
     @device
     def begin(self, text: U8, misses: I64, count: int, scratch: Scratch) -> int:
@@ -96,7 +96,7 @@ class Lockstep(NamedTuple):
         for number in range(count):
             miss, state = MISS * number, _PROGRESS * number
             start, stop, base = misses[miss + FROM], misses[miss + TO], misses[miss + BASE]
-            if misses[miss + COUNT] or misses[miss + TWIN] != MISSING:
+            if misses[miss + COUNT] or misses[miss + SAME_AS] != MISSING:
                 continue
             token = self.bpe.unreachable.exact(text, start, stop)
             if token != MISSING:

@@ -15,7 +15,7 @@ class LoneRow:
         self._workspace, self._table = workspace, entry.ctypes.data
         # Python reads and writes a memoryview several times faster than an array.
         self._data, self._entry = data.data, entry.data
-        self._ids, self._offsets = (tensor.numpy().data for tensor in workspace.output)
+        self._ids, self._offsets = (tensor.numpy().data for tensor in workspace.output[:2])
 
     def encode(self, text: str, specials: int) -> list[int] | None:
         """None if the text is not Unicode, or outgrows the workspace."""

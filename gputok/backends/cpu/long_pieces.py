@@ -1,10 +1,13 @@
 """A CPU thread's cache of the pieces that are too long for its piece table, or have too many ids.
 
-entry:  | size, count | the piece's bytes, in whole words | its ids |        128 bytes
+entry:  | size, count | the piece's bytes, in whole words | its tokens |        128 bytes
+
+A token is its id, with where it ends in the piece in its top byte.
 """
 
 from typing import NamedTuple
 
+from gputok.models.model import Scratch
 from gputok.runtime.language import (
     I32,
     I64,
@@ -15,6 +18,7 @@ from gputok.runtime.language import (
     prefetch,
     shift_right,
     store_word,
+    wrapping_add,
     wrapping_mul,
 )
 from gputok.structures.tensors import zeros
@@ -22,6 +26,8 @@ from gputok.structures.tensors import zeros
 _ENTRY = 16  # Words.
 _BITS = 15
 MAX_LONG_BYTES = 8 * (_ENTRY - 2)
+_HALVES, _END = 0x1_0000_0001, 24
+_IDS, _ENDS = 0xFFFFFF * _HALVES, 0x7F * _HALVES
 
 
 @device
@@ -58,8 +64,13 @@ class LongPieces(NamedTuple):
         prefetch(self.entries, entry + _ENTRY // 2)
 
     @device
-    def recall(self, entry: int, text: U8, start: int, stop: int, ids: I32, out: int) -> int:
-        """Writes the piece's ids from `out` on, and maybe one more. Returns their count, or 0."""
+    def recall(
+        self, entry: int, text: U8, start: int, stop: int, ids: I32, ends: I32, out: int, keep: int
+    ) -> int:
+        """Writes the piece's ids from `out` on, and maybe one more; and if `keep`, their ends.
+
+        Returns their count, or 0.
+        """
         header = self.entries[entry]
         if header >> 32 != stop - start:
             return 0
@@ -71,26 +82,24 @@ class LongPieces(NamedTuple):
             return 0
         for k in range(0, count, 2):
             entry += 1
-            store_word(ids, out + k, self.entries[entry])
+            store_word(ids, out + k, self.entries[entry] & _IDS)
+            if keep:
+                store_word(ends, out + k, ((self.entries[entry] >> _END) & _ENDS) + start * _HALVES)
         return count
 
     @device
-    def recall_indent(self, text: U8, start: int, stop: int, ids: I32, out: int) -> int:
-        """Indents recur so often that their entries need no fetching ahead. Other pieces give 0."""
-        if text[stop - 1] != 0x20:
-            return 0
-        return self.recall(self.entry_for(text, start, stop), text, start, stop, ids, out)
-
-    @device
-    def remember(self, entry: int, text: U8, start: int, stop: int, ids: I32, base: int, count: int) -> None:
-        if (stop - start + 7 >> 3) + (count + 1 >> 1) < _ENTRY:
-            self.entries[entry] = stop - start << 32 | count
+    def remember(
+        self, entry: int, text: U8, start: int, stop: int, scratch: Scratch, base: int, count: int
+    ) -> None:
+        if ((stop - start + 7) >> 3) + ((count + 1) >> 1) < _ENTRY:
+            self.entries[entry] = ((stop - start) << 32) | count
             for at in range(start, stop, 8):
                 entry += 1
                 self.entries[entry] = _word(text, at, stop)
-            for k in range(0, count, 2):
+            for k in range(base, base + count, 2):
                 entry += 1
-                self.entries[entry] = load_word(ids, base + k)
+                ends = wrapping_add(load_word(scratch.ends, k), -start * _HALVES) & _ENDS
+                self.entries[entry] = (load_word(scratch.ids, k) & _IDS) | (ends << _END)
 
 
 def new_long_pieces() -> LongPieces:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import torch
 
+from gputok.backends.cpu.deferred import Output
 from gputok.backends.cpu.program import Program
-from gputok.models.piece_table import NO_KEY, PieceTable
+from gputok.models.piece_table import NO_KEY, PieceTable, unpack_ends, unpack_ids
 from gputok.runtime.language import (
     BLOCK,
     I32,
@@ -29,7 +30,7 @@ from gputok.stages.stream import EVENT, SKIP, START
 _BATCH = 256
 _BITS_AT_ONCE = 10
 _LOW, _HIGH, _LINE, _PROBE = range(4)  # A piece's key, and its line.
-_ROOM = _BATCH + 2 * BLOCK
+_CAPACITY = _BATCH + 2 * BLOCK
 
 
 @device
@@ -98,20 +99,25 @@ class Pending(NamedTuple):
             self.probes[_PROBE * self.events[k] + _HIGH] = NO_KEY
 
     @outlined
-    def take_hits(self, pieces: PieceTable, at: int, stop: int, ids: I32, out: int) -> tuple[int, int]:
+    def take_hits(self, pieces: PieceTable, at: int, stop: int, output: Output, out: int) -> tuple[int, int]:
         while at < stop:
             probe = _PROBE * at
-            count, first, second = pieces.probe(
+            third, fourth = pieces.probe(
                 self.probes[probe + _LINE], self.probes[probe + _LOW], self.probes[probe + _HIGH]
             )
+            count, first, second = unpack_ids(third, fourth)
             if count == 0:
                 break
-            store_word(ids, out, first)
-            store_word(ids, out + 2, second)
+            store_word(output.ids, out, first)
+            store_word(output.ids, out + 2, second)
+            if output.has_ends:
+                first, second = unpack_ends(third, self.starts[at])
+                store_word(output.ends, out, first)
+                store_word(output.ends, out + 2, second)
             at, out = at + 1, out + count
         return at, out
 
 
 def new_pending(program: Program) -> Pending:
-    starts, ends, events = (program.buffer(_ROOM, torch.int32) for _ in range(3))
-    return Pending(starts, ends, events, program.buffer(_PROBE * _ROOM, torch.int64))
+    starts, ends, events = (program.buffer(_CAPACITY, torch.int32) for _ in range(3))
+    return Pending(starts, ends, events, program.buffer(_PROBE * _CAPACITY, torch.int64))

@@ -55,7 +55,7 @@ class Program:
 
     def __init__(self, launcher: Launcher, huge_pages: bool = False) -> None:
         self._launcher, self._huge_pages = launcher, huge_pages
-        self._steps: list[Step] = []
+        self.steps: list[Step] = []
         self._scratch: list[torch.Tensor] = []
         self._shared: dict[tuple[str, int], torch.Tensor] = {}
 
@@ -80,8 +80,8 @@ class Program:
         return self._shared[name, count]
 
     def add(self, kernel: Kernel, *arguments: Any) -> None:
-        self._steps.append((kernel, arguments))
+        self.steps.append((kernel, arguments))
 
     def link(self) -> Callable[[], None]:
         """A function that runs the program, for as long as the program lives."""
-        return self._launcher.link(self._steps, self._scratch)
+        return self._launcher.link(self.steps, self._scratch)

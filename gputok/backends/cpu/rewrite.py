@@ -1,27 +1,21 @@
-"""Runs a rewriting rule on the CPU: straight into the target, with plain ASCII 32 bytes at a time.
+"""Runs a rewriting rule on the CPU. The rule gets only what may change, and vectors copy the rest.
 
-    text    T  h  e  ␣  c  a  f  c3 a9 ␣  i  s  ␣  o  p  e  n
-            vectors···········rule··········vectors············
-
-A byte is plain if it is unmarked and has an entry in the rule's `ascii_map`. So is a space that starts
-a piece, if the rule does nothing about that. The vectors start and stop between two plain bytes, so
-the rule sees both sides of whatever it is given.
+text        T  h  e  ␣  c  a  f  e  ◌́  ␣  i  s  ␣  o  p  e  n
+may change                          ^
+            copied···············rule··copied·················
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from gputok.backends.cpu.program import Program
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import (
     BLOCK,
-    I64,
     LANES,
     U8,
+    block_between,
+    block_has,
     device,
     load_lanes,
-    load_word,
     low_bits,
     lowest_bit,
     outlined,
@@ -33,31 +27,20 @@ from gputok.runtime.language import (
     without_lowest_bit,
 )
 from gputok.stages import utf8
-from gputok.stages.char_map import CharMap
-from gputok.stages.rewrite import SLOW, next_restart, run_rule
-from gputok.stages.stream import START, Stream
-from gputok.stages.traits import ALL
-from gputok.structures.char_table import CharTable
-from gputok.structures.tensors import table
+from gputok.stages.quick_check import (
+    CHANGES,
+    INFLUENTIAL,
+    OPENINGS_BUT_SPACES,
+    SENSITIVE,
+    QuickCheck,
+    is_sensitive,
+    may_change,
+)
+from gputok.stages.rewrite import Rule, is_restart, next_restart, run_rule
+from gputok.stages.stream import EXTENTS, SKIP, START, Stream
 
-_WORTHWHILE = 16  # Plain bytes in a row.
-_TRIAL = 16  # Shortcuts are taken a byte at a time until so many suggest a long run.
-
-
-class Unchanged(NamedTuple):
-    """1 for each byte whose shortcut is the byte itself."""
-
-    ascii: U8
-    others: U8  # By the low seven bits.
-
-    @device
-    def lanes(self, source: Stream, at: int) -> int:
-        """A bit for each such byte that has no mark."""
-        text = load_lanes(source.text, at)
-        same = translate(self.ascii, text)
-        if set_lanes(text & 0x80):
-            same = pick(text & 0x80, translate(self.others, text & 0x7F), same)
-        return set_lanes(same) & ~set_lanes(load_lanes(source.marks, at))
+LAGS = EXTENTS + 1  # A word of a run's state: set if the origins of some piece lag behind.
+_ORIGINS_AT_ONCE = LANES // 4
 
 
 class WordJob(NamedTuple):
@@ -66,145 +49,100 @@ class WordJob(NamedTuple):
     source: Stream
     target: Stream
     limit: int
-    unchanged: Unchanged
 
     @device
     def put(self, out: int, word: int, size: int, mark: int, origin: int) -> int:
         target = self.target
-        if out + 8 <= self.limit:
+        if out <= self.limit:  # What goes beyond that lands in the buffers' slack.
             store_word(target.text, out, word)
             store_word(target.marks, out, mark)
-        else:
-            for k in range(min(size, self.limit - out)):
-                target.text[out + k], target.marks[out + k] = word >> 8 * k, mark >> 8 * k
-        if target.aligned:
-            for at in range(out, min(out + size, self.limit)):
-                target.origin[at] = self.source.origin[origin]
+            if target.has_origins:
+                twice = self.source.origin[origin] * 0x1_0000_0001
+                store_word(target.origin, out, twice)
+                store_word(target.origin, out + 2, twice)
         return out + size
 
     @device
-    def take_shortcuts(self, shortcuts: I64, at: int, stop: int, out: int) -> tuple[int, int]:
-        source, target = self.source, self.target
-        stop = at if target.aligned else min(stop, at + (self.limit - out - 8 >> 2))
-        trial_end = at + _TRIAL
-        while at < stop:
-            shortcut = shortcuts[source.text[at]]
-            if shortcut == SLOW or source.marks[at]:
-                break
-            store_word(target.text, out, shortcut >> 8)
-            store_word(target.marks, out, 0)
-            at, out = at + 1, out + (shortcut & 0xFF)
-            if at == trial_end:
-                at, out = self.take_many_shortcuts(shortcuts, at, stop, out)
-        while utf8.is_continuation(source.text[at]):  # It ran out of room within a character.
-            at, out = at - 1, out - 1
-        return at, out
-
-    @outlined
-    def take_many_shortcuts(self, shortcuts: I64, at: int, stop: int, out: int) -> tuple[int, int]:
-        """Goes from one byte that changes to the next, and copies those between as a vector."""
-        source, target = self.source, self.target
-        while at + BLOCK <= stop:
-            same = self.unchanged.lanes(source, at) | self.unchanged.lanes(source, at + LANES) << LANES
-            block, visits = at, ~same | 1 << LANES - 1 | -1 << BLOCK - 1  # No step is longer than a vector.
-            while visits:
-                store_lanes(target.text, out, load_lanes(source.text, at))
-                store_lanes(target.marks, out, 0)
-                following, visits = block + lowest_bit(visits), without_lowest_bit(visits)
-                at, out = following, out + following - at
-                shortcut = shortcuts[source.text[at]]
-                if shortcut == SLOW or source.marks[at]:
-                    return at, out
-                store_word(target.text, out, shortcut >> 8)
-                store_word(target.marks, out, 0)
-                at, out = at + 1, out + (shortcut & 0xFF)
-        return at, out
-
-    @device
-    def copy_unchanged(self, busy: CharTable, at: int, stop: int, out: int) -> tuple[int, int]:
-        source, target = self.source, self.target
-        stop = at if target.aligned else min(stop, at + self.limit - out - 8)
-        while at < stop:
-            code, size = utf8.decode(source.text, at)
-            if source.marks[at] or busy.get(code):
-                break
-            store_word(target.text, out, load_word(source.text, at))
-            store_word(target.marks, out, 0)
-            at, out = at + size, out + size
-        return at, out
-
-    @device
-    def copy_ascii(self, at: int, stop: int, out: int) -> tuple[int, int]:
-        source, target = self.source, self.target
-        stop = at if target.aligned else min(stop, at + self.limit - out)
-        while at + 8 <= stop:
-            ahead = load_word(source.text, at + 1) | source.text[at]
-            if ahead & ~0x7F7F7F7F7F7F7F7F or load_word(source.marks, at):
-                break
-            store_word(target.text, out, load_word(source.text, at))
-            store_word(target.marks, out, 0)
-            at, out = at + 8, out + 8
-        return at, out
+    def note_lag(self) -> None:
+        self.source.state[LAGS] = 1
 
 
-class PlainRuns(NamedTuple):
-    ascii_map: U8
-    space_marks: U8  # One byte: the marks that stop a space from being plain.
+@device
+def _flags(table: U8, text: U8, block: int, top_bit: int) -> tuple[int, int, int]:
+    """Masks of CHANGES, SENSITIVE and INFLUENTIAL in a block, from a table by each byte's low seven bits."""
+    changes = sensitive = influential = 0
+    for lane in range(0, BLOCK, LANES):
+        flags = translate(table, load_lanes(text, block + lane) & (0xFF ^ top_bit))
+        changes |= set_lanes(flags & CHANGES) << lane
+        sensitive |= set_lanes(flags & SENSITIVE) << lane
+        influential |= set_lanes(flags & INFLUENTIAL) << lane
+    return changes, sensitive, influential
 
-    @device
-    def lanes(self, changed: Any, source: Stream, at: int) -> int:
-        """A bit for each plain byte. `changed` is the text, put through `ascii_map`."""
+
+@device
+def _changes_in(check: QuickCheck, source: Stream, block: int) -> int:
+    """A bit for the first byte of each character in a block that may change."""
+    text, marks = source.text, source.marks
+    others, skipped = block_has(text, block, 0x80), block_has(marks, block, SKIP)
+    is_text = ~skipped & low_bits(source.length() - block)
+    openings = block_has(marks, block, START) | (skipped << 1) | (marks[max(block - 1, 0)] & SKIP != 0)
+    changes = block_has(marks, block, check.changing_marks)
+    candidates = 0  # These may change after some characters, so the one before is looked up.
+    if check.checks_ascii:
+        certain, sensitive, influential = _flags(check.ascii_flags, text, block, 0)
+        changes, candidates = changes | certain, sensitive & (((influential | others) << 1) | 1)
+    if others & is_text:
+        certain, sensitive, _ = _flags(check.lead_flags, text, block, 0x80)
+        changes, sensitive = changes | (certain & others), sensitive & others & is_text
+        while sensitive:
+            lane, sensitive = lowest_bit(sensitive), without_lowest_bit(sensitive)
+            value = check.values.get(utf8.decode(text, block + lane)[0])
+            changes, candidates = (
+                changes | (int(value < 0) << lane),
+                candidates | (int(is_sensitive(value)) << lane),
+            )
+    candidates &= is_text & ~changes & ~openings
+    while candidates:
+        lane, candidates = lowest_bit(candidates), without_lowest_bit(candidates)
+        before = check.values.get(utf8.decode(text, utf8.char_start(text, block + lane - 1))[0])
+        changes |= int(may_change(before, check.values.get(utf8.decode(text, block + lane)[0]))) << lane
+    if check.openings:
+        spaces = block_between(text, block, 0x20, 0x20) if check.openings == OPENINGS_BUT_SPACES else 0
+        changes |= openings & ~spaces
+    if check.closings:  # Here the bit is on a character's last byte, which serves as well.
+        changes |= block_has(marks, block + 1, SKIP | START)
+    return changes & is_text
+
+
+@outlined
+def _copy(check: QuickCheck, source: Stream, at: int, stop: int, target: Stream, out: int) -> int:
+    """Returns where the copy ends. It writes nothing if that is beyond the target's capacity."""
+    shift = out - at
+    while at < stop and stop + shift <= target.capacity:
         text, marks = load_lanes(source.text, at), load_lanes(source.marks, at)
-        not_space = pick(text, text & ~0x20, 1)
-        return set_lanes(changed) & ~set_lanes(pick(not_space, marks, marks & self.space_marks[0]))
-
-    @device
-    def find(self, source: Stream, at: int, length: int) -> int:
-        while at < length:
-            plain = self.lanes(translate(self.ascii_map, load_lanes(source.text, at)), source, at)
-            for step in (1, 2, 4, _WORTHWHILE // 2):
-                plain &= plain >> step
-            if plain:
-                return at + lowest_bit(plain)
-            at += LANES - _WORTHWHILE + 1
-        return length
-
-    @device
-    def rewrite(self, job: WordJob, at: int, out: int) -> tuple[int, int]:
-        """It stops at the last ROW byte, if not before."""
-        source, target = job.source, job.target
-        if not self.lanes(translate(self.ascii_map, load_lanes(source.text, at - 1)), source, at - 1) & 1:
-            return at, out
-        while out + LANES <= job.limit:
-            changed = translate(self.ascii_map, load_lanes(source.text, at))
-            store_lanes(target.text, out, changed)
-            store_lanes(target.marks, out, load_lanes(source.marks, at))
-            plain = self.lanes(changed, source, at)
-            if plain != low_bits(LANES):
-                size = max(lowest_bit(~plain) - 1, 0)
-                return at + size, out + size
-            at, out = at + LANES - 1, out + LANES - 1
-        return at, out
+        if check.maps_ascii:
+            text = pick((marks & SKIP) | (text & 0x80), text, translate(check.ascii_map, text))
+        store_lanes(target.text, at + shift, text)
+        store_lanes(target.marks, at + shift, pick(marks & SKIP, marks, marks & check.kept_marks))
+        if target.has_origins:
+            for k in range(0, LANES, _ORIGINS_AT_ONCE):
+                store_lanes(target.origin, at + shift + k, load_lanes(source.origin, at + k))
+        at += LANES
+    return stop + shift
 
 
 @Kernel
-def rewrite_stream(
-    item: int, rule: Any, runs: PlainRuns, unchanged: Unchanged, source: Stream, target: Stream
-) -> None:
-    job, length, at, out = WordJob(source, target, target.capacity, unchanged), source.length(), 0, 0
-    while at < length:
-        plain = length if source.aligned else runs.find(source, at, length)
-        at, out = run_rule(rule, job, at, next_restart(rule, source, min(plain + 1, length), length), out)
-        if at < length:
-            at, out = runs.rewrite(job, at, out)
-    target.set_length(out)
-
-
-def add_rewrite(program: Program, rule: Any, source: Stream, target: Stream) -> None:
-    same = np.zeros(0x100, bool)
-    if hasattr(rule, "shortcuts"):
-        same = rule.shortcuts.numpy() == np.arange(0x100) << 8 | 1
-    unchanged = Unchanged(table(same[:0x80], np.uint8), table(same[0x80:], np.uint8))
-    ignores_starts = isinstance(rule, CharMap) and rule.busy_openings() != ALL
-    runs = PlainRuns(rule.ascii_map, table([0xFF ^ START * ignores_starts], np.uint8))
-    program.add(rewrite_stream, rule, runs, unchanged, source, target)
+def rewrite_stream(item: int, rule: Rule, check: QuickCheck, source: Stream, target: Stream) -> None:
+    job, length, done, out = WordJob(source, target, target.capacity), source.length(), 0, 0
+    for block in range(0, length, BLOCK):
+        changes = _changes_in(check, source, block) & ~low_bits(done - block) if done < block + BLOCK else 0
+        while changes:
+            start = block + lowest_bit(changes)
+            unchanged = ~(changes | block_between(source.text, block, 0x80, 0xBF)) & ~low_bits(start - block)
+            stop = next_restart(rule, source, max(block + lowest_bit(unchanged), start + 1), length)
+            while start > done and not is_restart(rule, source, start):
+                start -= 1
+            out = _copy(check, source, done, start, target, out)
+            done, out = run_rule(rule, job, start, stop, out)
+            changes &= ~low_bits(done - block)
+    target.set_length(_copy(check, source, done, length, target, out))

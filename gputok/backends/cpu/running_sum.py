@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gputok.backends.cpu.load import CURSOR
 from gputok.models.model import Scratch
-from gputok.models.piece_table import PieceTable, nth_id
+from gputok.models.piece_table import PieceTable, nth_id, unpack_ids
 from gputok.models.unigram import Unigram
 from gputok.runtime.language import F64, device
 from gputok.stages.stream import SKIP, Stream
@@ -13,7 +13,7 @@ _NAN = float("nan")
 
 
 class RunningUnigram(NamedTuple):
-    """A model that, at a doubtful word, catches the sum up from the last such word and solves it again."""
+    """At a word whose result is provisional, it catches the sum up from the last one, and solves it again."""
 
     unigram: Unigram
     pieces: PieceTable
@@ -43,7 +43,7 @@ class RunningUnigram(NamedTuple):
     def known_sum(self, stream: Stream, at: int, end: int, total: float) -> float:
         """The sum after a word, if the piece table settles it; or NaN."""
         model, (low, high) = self.unigram, self.pieces.key(stream.text, at, end - at)
-        count, first, second = self.pieces.probe(self.pieces.line(low, high), low, high)
+        count, first, second = unpack_ids(*self.pieces.probe(self.pieces.line(low, high), low, high))
         if count == 0 or not model.stays_below_recentring(total, end - at):
             return _NAN
         for k in range(count):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gputok.backends.cpu.trace import run_stages
-from gputok.compile.plan import Stage
+from gputok.compile.schedule import Stage
 from gputok.stages.fragments import KINDS, build_fragmenter
 from gputok.stages.stream import START
 from tests.texts import seeds
@@ -19,7 +19,7 @@ def test_fragments_start_wherever_no_token_reaches_across(seed):
     tokens = {"".join(rng.choices(CHARS, k=2)) for _ in range(50)}
     fragmenter = build_fragmenter(tokens, np.ones(KINDS, bool))
     text = "".join(rng.choices(CHARS, k=3000))
-    marks = run_stages([Stage(fragmenter)], [text.encode()]).marks.numpy()
+    marks = run_stages([Stage(fragmenter, "")], [text.encode()]).marks.numpy()
     places = 1 + np.cumsum([len(char.encode()) for char in text])
     starts = np.flatnonzero(marks[2 : places[-1]] & START) + 2
     assert starts.tolist() == [at for k, at in enumerate(places[:-1]) if text[k : k + 2] not in tokens]

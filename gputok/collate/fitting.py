@@ -1,27 +1,13 @@
-"""Decides which tokens of which text go into each row: words, pairs, truncation and windows.
+"""Decides which tokens of which text go into each row: pairs, truncation and windows.
 
 Nothing is moved here. Only the starts and ends change, by tensor operations on their device.
 """
 
-from collections.abc import Sequence
-
 import torch
 
-from gputok.backends.request import NO_LIMIT, WORD, Tokens
+from gputok.backends.request import NO_LIMIT, Tokens
 from gputok.collate.options import Plan
 from gputok.errors import InvalidValueError
-
-
-def group_words(words: Tokens, counts: Sequence[int]) -> Tokens:
-    """Rows from words, whose tokens must lie end to end."""
-    device = words.ids.device
-    sizes = torch.tensor(counts, dtype=torch.int64, device=device)
-    last = sizes.cumsum(0)
-    edges = torch.cat([words.starts.new_zeros(1), words.ends[: words.rows]])
-    if words.locations is not None:
-        numbers = torch.arange(words.rows, device=device) - (last - sizes).repeat_interleave(sizes)
-        words.locations[:, WORD] = numbers.repeat_interleave(edges.diff())
-    return Tokens(words.ids, edges[last - sizes], edges[last], len(counts), None, words.locations)
 
 
 def side_by_side(first: Tokens, second: Tokens) -> Tokens:
@@ -36,27 +22,26 @@ def side_by_side(first: Tokens, second: Tokens) -> Tokens:
         starts=torch.cat([first.starts, second.starts + shift]),
         ends=torch.cat([first.ends, second.ends + shift]),
         rows=first.rows,
-        locations=None
-        if first.locations is None or second.locations is None
-        else torch.cat([first.locations, second.locations]),
+        columns={name: torch.cat([values, second.columns[name]]) for name, values in first.columns.items()},
     )
 
 
-def fit(tokens: Tokens, plan: Plan) -> tuple[Tokens, torch.Tensor]:
-    """Truncates, or cuts into windows. Also returns the input row that each output row is from."""
-    starts, ends = (edges.view(1 + plan.pair, tokens.rows) for edges in (tokens.starts, tokens.ends))
-    lengths, samples = ends - starts, torch.arange(tokens.rows, device=starts.device)
+def fit(tokens: Tokens, plan: Plan) -> tuple[Tokens, torch.Tensor | None]:
+    """Truncates, or cuts into windows. With those, also returns the input row that each is from."""
+    samples = torch.arange(tokens.rows, device=tokens.ids.device) if plan.has_windows else None
     if plan.budget == NO_LIMIT:
         return tokens, samples
+    starts, ends = (edges.view(1 + plan.pair, tokens.rows) for edges in (tokens.starts, tokens.ends))
+    lengths = ends - starts
     kept, skipped = _shares(lengths, plan), torch.zeros_like(lengths)
-    if "overflow_to_sample_mapping" in plan.extras:
+    if plan.has_windows:
         samples, skipped = _windows(lengths, kept, plan.stride)
         starts, ends, kept = starts[:, samples], ends[:, samples], kept[:, samples]
     if plan.frame.keep_end:
         starts, ends = torch.maximum(starts, ends - skipped - kept), ends - skipped
     else:
         starts, ends = starts + skipped, torch.minimum(ends, starts + skipped + kept)
-    return Tokens(tokens.ids, starts.ravel(), ends.ravel(), len(samples), None, tokens.locations), samples
+    return Tokens(tokens.ids, starts.ravel(), ends.ravel(), starts.shape[1], None, tokens.columns), samples
 
 
 def _shares(lengths: torch.Tensor, plan: Plan) -> torch.Tensor:
@@ -66,7 +51,7 @@ def _shares(lengths: torch.Tensor, plan: Plan) -> torch.Tensor:
         return lengths.clamp(max=budget)
     first, second = lengths
     if plan.strategy == "longest_first":
-        # Half each, with an odd token for the longer; but the other's spare room is free to use.
+        # Half each, with an odd token for the longer; but the other's spare space is free to use.
         half = (budget + (first > second)) // 2
         first = torch.minimum(first, torch.maximum(half, budget - second))
         return torch.stack([first, torch.minimum(second, budget - first)])

@@ -5,10 +5,10 @@ import pytest
 from tokenizers import normalizers
 
 from gputok import spec
-from gputok.backends.cpu.quick_check import checked_rules
 from gputok.compile.plan import plan_stages
+from gputok.stages.quick_check import may_change
 from tests import trained
-from tests.helpers import assert_rows, twin_of
+from tests.helpers import assert_like_tokenizers, twin_of
 from tests.texts import ALL_CHARS, odd_texts
 
 FORMS = {
@@ -27,7 +27,7 @@ def twins(form):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_ids_are_those_of_normalising_everything(form):
+def test_ids_and_offsets_are_those_of_normalising_everything(form):
     reference, tok = twins(form)
     rng = random.Random(0)
     pools = [
@@ -38,7 +38,7 @@ def test_ids_are_those_of_normalising_everything(form):
     ]
     texts = ["".join(rng.choice(rng.choice(pools)) for _ in range(rng.randint(0, 40))) for _ in range(1500)]
     texts += ["".join(ACTIVE), unicodedata.normalize("NFD", "".join(ACTIVE)), *odd_texts(200)]
-    assert_rows(texts, tok.encode_batch(texts).tolist(), [e.ids for e in reference.encode_batch_fast(texts)])
+    assert_like_tokenizers(tok, reference, texts)
 
 
 def test_stretches_that_outgrow_the_workspace():
@@ -47,8 +47,13 @@ def test_stretches_that_outgrow_the_workspace():
     assert tok.encode(text) == reference.encode(text).ids
 
 
-def test_only_what_may_change_is_in_doubt():
-    stages = [stage.tables for stage in plan_stages((spec.UnicodeForm(False, True),))]
-    kinds = checked_rules(stages).check.kinds
-    assert not any(kinds.get(ord(char)) for char in "aéệ가中й")
-    assert all(kinds.get(ord(char)) for char in "\u0301\u212b\u0958\u1161")
+def test_only_what_may_change_is_given_to_the_rule():
+    [stage] = plan_stages((spec.UnicodeForm(False, True),))
+    values = stage.work.check.values
+
+    def is_given(pair):
+        return may_change(*(values.get(ord(char)) for char in pair))
+
+    assert not any(is_given(a + b) for a in "aéệ가中й" for b in "aéệ가中й")
+    assert not any(map(is_given, ["中\u0301", " \u1161", "\u05b0\u05b1"]))
+    assert all(map(is_given, ["e\u0301", " \u212b", " \u0958", "\u1100\u1161", "\u05b1\u05b0"]))

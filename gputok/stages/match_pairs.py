@@ -1,4 +1,4 @@
-"""Runs a matcher on the CPU, two bytes to a step and eight steps at once.
+"""A matcher in the form that suits a CPU: two bytes to a step and eight steps at once.
 
     text     H  i  ,  ␣           symbols  2  2  6  4           pairs  2n + 2   6n + 4
 
@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 
 from gputok.patterns.automaton import Machine
-from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import (
     I16,
     I64,
@@ -90,24 +89,21 @@ class PairMatcher(NamedTuple):
                 at, leads = block + lowest_bit(leads), without_lowest_bit(leads)
                 symbols[at] = self.symbols.get(utf8.decode(stream.text, at)[0]) | stream.marks[at] & START
 
-
-@Kernel
-def match_pairs(
-    item: int, matcher: PairMatcher, stream: Stream, singles: U8, pairs: I16, answers: I16
-) -> None:
-    """`singles` and `pairs` are the same memory."""
-    length = stream.length()
-    count = length + 1 >> 1
-    matcher.classify(stream, singles, length)
-    symbol_count = matcher.symbol_count[0]
-    for k in range(count):
-        pairs[k] = (pairs[k] & 0xFF) * symbol_count + (pairs[k] >> 8 & 0xFF)
-    matcher.backward.scan_all(pairs, answers, count - 1, count, -1)
-    matcher.forward.scan_all(answers, pairs, 0, count, 1)
-    for block in range(0, length, LANES):
-        marks = load_lanes(stream.marks, block)
-        marked = marks & ~(NOTE_A | NOTE_B) | load_lanes(singles, block)
-        store_lanes(stream.marks, block, pick(marks & SKIP, marks, marked))
+    @device
+    def mark(self, stream: Stream, singles: U8, pairs: I16, answers: I16) -> None:
+        """`singles` and `pairs` are the same memory."""
+        length = stream.length()
+        count = (length + 1) >> 1
+        self.classify(stream, singles, length)
+        symbol_count = self.symbol_count[0]
+        for k in range(count):
+            pairs[k] = (pairs[k] & 0xFF) * symbol_count + ((pairs[k] >> 8) & 0xFF)
+        self.backward.scan_all(pairs, answers, count - 1, count, -1)
+        self.forward.scan_all(answers, pairs, 0, count, 1)
+        for block in range(0, length, LANES):
+            marks = load_lanes(stream.marks, block)
+            marked = marks & ~(NOTE_A | NOTE_B) | load_lanes(singles, block)
+            store_lanes(stream.marks, block, pick(marks & SKIP, marks, marked))
 
 
 @functools.lru_cache(maxsize=64)
