@@ -29,9 +29,12 @@ from gputok.collate.options import (
     make_plan,
 )
 from gputok.collate.packing import pack_batch, pack_rows
+from gputok.collate.retokenize import Retokenizer
 from gputok.decoders.chains import decode_strings
 from gputok.decoders.decoder import Decoder
+from gputok.decoders.id_rows import IdBatch, Ids
 from gputok.decoders.stream import DecodeStream, DecodeStreams
+from gputok.decoders.strings import Errors, UnknownIds, skipped_flags
 from gputok.errors import InvalidTypeError, InvalidValueError, check_installed, check_whole
 from gputok.formats import edits, live, loading, saved
 from gputok.formats.checks import StrPath, as_path, naming
@@ -39,9 +42,9 @@ from gputok.formats.fingerprint import fingerprint
 from gputok.formats.hub import HubOptions
 from gputok.formats.settings import ChatTemplate, Loaded, LoaderOptions, Settings, assigned, settled
 from gputok.formats.source import write
-from gputok.inputs.text import Texts, TrustedText
+from gputok.inputs.text import Text, Texts, TrustedText
 from gputok.normalized import NormalizedString, normalized_by
-from gputok.ragged import Ragged, as_ragged, flat_ids
+from gputok.ragged import Ragged, as_ragged
 from gputok.spec import Source, Spec
 from gputok.stages.added import MATCH_SPECIAL, TRUST_SPECIAL
 from gputok.vocabulary import Vocabulary, model_details
@@ -339,49 +342,113 @@ class Tokenizer:
     # Decoding.
 
     def decode(
-        self, ids: Any, skip_special_tokens: bool = False, errors: str = "replace", unknown_ids: str = "raise"
+        self,
+        ids: Ids | int,
+        skip_special_tokens: bool = False,
+        errors: Errors = "replace",
+        unknown_ids: UnknownIds = "raise",
     ) -> str:
         """The text of one row of ids. -100 is skipped."""
-        row = flat_ids(ids)
-        return self._decoder.decode(row, np.array([0, len(row)]), skip_special_tokens, errors, unknown_ids)[0]
+        return self._decoder.decode_row(ids, skip_special_tokens, errors, unknown_ids)
 
     def batch_decode(
         self,
-        rows: Any,
-        attention_mask: Any = None,
+        rows: IdBatch,
+        attention_mask: IdBatch | None = None,
         skip_special_tokens: bool = False,
-        errors: str = "replace",
-        unknown_ids: str = "raise",
+        errors: Errors = "replace",
+        unknown_ids: UnknownIds = "raise",
     ) -> list[str]:
-        """The text of each row: of lists, a matrix or a `Ragged`, on any device."""
-        ragged = as_ragged(rows, attention_mask).to("cpu")
-        return self._decoder.decode(
-            ragged.ids.numpy(), ragged.offsets.numpy(), skip_special_tokens, errors, unknown_ids
+        """`decode_to_text` as strings. It runs on the CPU, wherever the ids are."""
+        options = skip_special_tokens, errors, unknown_ids
+        return self._decoder.decode_to_text(None, rows, attention_mask, *options).tolist()
+
+    def decode_to_text(
+        self,
+        ids: IdBatch,
+        attention_mask: IdBatch | None = None,
+        skip_special_tokens: bool = False,
+        errors: Errors = "replace",
+        unknown_ids: UnknownIds = "raise",
+    ) -> Text:
+        """The text of each row of a matrix, a `Ragged` or lists, on `device`. It synchronises."""
+        options = skip_special_tokens, errors, unknown_ids
+        return self._decoder.decode_to_text(self._encoder.backend, ids, attention_mask, *options).to(
+            self.device
         )
+
+    def retokenize(
+        self,
+        ids: IdBatch,
+        source: "Tokenizer",
+        attention_mask: IdBatch | None = None,
+        *,
+        return_alignment: bool = False,
+        skip_special_tokens: bool = True,
+        unknown_ids: UnknownIds = "raise",
+        **options: Unpack[RaggedOptions],
+    ) -> Ragged:
+        """This tokenizer's ids for the text of `source`'s ids. The text can make no special token.
+
+        With `return_alignment`, `group_ids` and `source_group_ids` number the smallest groups of tokens
+        that cover the same text on both sides. See docs/decoding.md.
+        """
+        if not isinstance(source, Tokenizer):
+            raise InvalidTypeError(
+                f"source must be the gputok.Tokenizer of the ids, not {type(source).__name__}."
+            )
+        options.setdefault("split_special_tokens", True)
+        retokenizer = Retokenizer(
+            source._decoder.batch_decoder(source._encoder.backend),
+            skipped_flags(skip_special_tokens, unknown_ids),
+            lambda options: self._plan(options, RAGGED_OPTIONS),
+            lambda text, plan: self._encoder.ragged(text, None, plan, options.get("generator")),
+        )
+        if return_alignment:
+            return retokenizer.aligned(
+                ids, attention_mask, options, self._decoder.aligner(self._encoder.backend)
+            )
+        return retokenizer.plain(ids, attention_mask, options)
+
+    def find_stops(
+        self,
+        ids: IdBatch,
+        stop_strings: str | Iterable[str],
+        attention_mask: IdBatch | None = None,
+        *,
+        skip_special_tokens: bool = False,
+        unknown_ids: UnknownIds = "raise",
+    ) -> torch.Tensor:
+        """For each row, the number of tokens up to and with the one that completes a stop string, or -1.
+
+        It never synchronises. So on a GPU it cannot raise for an unknown id, and gives -2 for that row.
+        """
+        arguments = ids, stop_strings, attention_mask, skip_special_tokens, unknown_ids
+        return self._decoder.find_stops(self._encoder.backend, *arguments).to(self.device)
 
     def decode_stream(
         self,
-        prompt_ids: Iterable[int] = (),
+        prompt_ids: Ids = (),
         skip_special_tokens: bool = False,
-        errors: str = "replace",
-        unknown_ids: str = "raise",
+        errors: Errors = "replace",
+        unknown_ids: UnknownIds = "raise",
     ) -> DecodeStream:
         """Decodes the ids that follow a prompt, one `step` at a time."""
-        return DecodeStream(self._decoder, prompt_ids, skip_special_tokens, errors, unknown_ids)
+        return DecodeStream(self._decoder.strings, prompt_ids, skip_special_tokens, errors, unknown_ids)
 
     def decode_streams(
         self,
-        prompts: Iterable[Iterable[int]] = (),
+        prompts: IdBatch = (),
         skip_special_tokens: bool = False,
-        errors: str = "replace",
-        unknown_ids: str = "raise",
+        errors: Errors = "replace",
+        unknown_ids: UnknownIds = "raise",
     ) -> DecodeStreams:
         """A stream for each prompt's ids, all stepped at once. Streams can join and leave."""
-        return DecodeStreams(self._decoder, prompts, skip_special_tokens, errors, unknown_ids)
+        return DecodeStreams(self._decoder.strings, prompts, skip_special_tokens, errors, unknown_ids)
 
     def token_bytes(self, skip_special_tokens: bool = False) -> list[bytes]:
         """By id, the bytes that it adds in the middle of a text, as grammar engines want them."""
-        return self._decoder.token_bytes(skip_special_tokens)
+        return self._decoder.strings.token_bytes(skip_special_tokens)
 
     def convert_tokens_to_string(self, tokens: Iterable[str]) -> str:
         """Runs the decoder on token strings."""

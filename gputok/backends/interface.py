@@ -14,7 +14,6 @@ from gputok.inputs.rows import HostRows, rows_of_strings
 from gputok.inputs.text import Text
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.signature import Signature
-from gputok.spec import Step
 
 Source = HostRows | Text
 
@@ -55,13 +54,6 @@ class Backend(ABC):
     @abstractmethod
     def kernels(self, mode: Mode) -> Iterator[tuple[Kernel, Signature]]:
         """The builds that the mode's schedule needs."""
-
-    @abstractmethod
-    def normalize(self, steps: tuple[Step, ...], text: Text) -> tuple[Text, torch.Tensor]:
-        """Runs only these normalisers, on valid UTF-8. It may synchronise.
-
-        For each byte of the result, it also gives the index of a byte of the character that it came from.
-        """
 
     @abstractmethod
     def source_of(self, text: Text) -> Source:

@@ -13,7 +13,6 @@ from gputok.backends.cpu.deferred import Caches
 from gputok.backends.cpu.lone_row import MOST_CHARS, LoneRow
 from gputok.backends.cpu.long_pieces import new_long_pieces
 from gputok.backends.cpu.program import Launcher
-from gputok.backends.cpu.trace import normalize_text
 from gputok.backends.cpu.workspace import Workspace
 from gputok.backends.interface import Backend, Source
 from gputok.backends.layout import Matrix
@@ -29,7 +28,6 @@ from gputok.inputs.transcode import most_bytes
 from gputok.runtime import threads
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.signature import Signature, flatten
-from gputok.spec import Step
 from gputok.stages.stream import INVALID_OFFSETS, INVALID_TEXT, OVERFLOW, Stream
 from gputok.structures.tensors import CPU
 
@@ -151,9 +149,6 @@ class CpuBackend(Backend):
                 self._idle.append(worker)
 
         threads.for_each(len(chunks), split_chunk)
-
-    def normalize(self, steps: tuple[Step, ...], text: Text) -> tuple[Text, torch.Tensor]:
-        return normalize_text(steps, text)
 
     def encode_padded(
         self, text: Text, specials: int, frame: Frame, padding: Padding
