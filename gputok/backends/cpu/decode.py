@@ -7,9 +7,8 @@ import numpy as np
 import torch
 
 from gputok.backends.cpu.program import Launcher
-from gputok.backends.cpu.trace import run_stages
+from gputok.backends.cpu.trace import run_stages, stages_of
 from gputok.backends.decoding import Build, DecodeDriver, Gathered, ItemJob, Tables
-from gputok.compile.plan import plan_stages
 from gputok.inputs.containers import byte_rows
 from gputok.inputs.text import Text
 from gputok.runtime import threads
@@ -58,7 +57,7 @@ class CpuDecodeDriver(DecodeDriver):
             self._launcher.launch(run_items, -(-items // share), job, items, share)
 
     def normalize(self, steps: tuple[Step, ...], text: Text) -> tuple[Text, torch.Tensor]:
-        stream = run_stages(plan_stages(steps), byte_rows(text.data, text.offsets))
+        stream = run_stages(stages_of(steps), byte_rows(text.data, text.offsets))
         data, origins = stream.text[: stream.length()], stream.origin[: stream.length()]
         is_text = data != ROW_BYTE
         offsets = (~is_text).nonzero()[:, 0] - torch.arange(len(text.offsets), device=CPU)

@@ -5,7 +5,6 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from gputok.backends.capacity import capacity_for, grown
 from gputok.backends.cpu.load import stream_of
@@ -14,12 +13,9 @@ from gputok.backends.cpu.stages import add_stages
 from gputok.compile.lowering import lower_steps
 from gputok.compile.pipeline import matched_texts
 from gputok.compile.schedule import Mode, Stage
-from gputok.inputs.containers import byte_rows
-from gputok.inputs.text import Text
 from gputok.spec import Spec, Step
 from gputok.stages.added import MATCH_SPECIAL, SPLIT_SPECIAL, Finder, build_added
 from gputok.stages.stream import ADDED, ROW_BYTE, SKIP, START, STATUS, Stream
-from gputok.structures.tensors import CPU
 
 
 class Piece(NamedTuple):
@@ -30,14 +26,14 @@ class Piece(NamedTuple):
 def normalize_all(steps: tuple[Step, ...], texts: Sequence[str]) -> list[str]:
     if not steps or not texts:
         return list(texts)
-    stream = run_stages(_stages_of(steps), [text.encode(errors="replace") for text in texts])
+    stream = run_stages(stages_of(steps), [text.encode(errors="replace") for text in texts])
     joined = stream.text.numpy()[: stream.length()].tobytes()
     return [row.decode() for row in joined.split(bytes([ROW_BYTE]))[1:-1]]
 
 
 def trace(steps: tuple[Step, ...], text: str) -> list[Piece]:
     source = text.encode()
-    stream = run_stages(_stages_of(steps), [source])
+    stream = run_stages(stages_of(steps), [source])
     data, marks, origin = stream.text.numpy(), stream.marks.numpy(), stream.origin.numpy()
     char_at = np.cumsum(np.frombuffer(b"\x80" + source, np.uint8) & 0xC0 != 0x80) - 1
     return [
@@ -47,23 +43,13 @@ def trace(steps: tuple[Step, ...], text: str) -> list[Piece]:
     ]
 
 
-def normalize_text(steps: tuple[Step, ...], text: Text) -> tuple[Text, torch.Tensor]:
-    """As `Backend.normalize`."""
-    stream = run_stages(_stages_of(steps), byte_rows(text.data, text.offsets))
-    data, origin = stream.text[: stream.length()], stream.origin[: stream.length()]
-    is_marker = data == ROW_BYTE
-    markers = is_marker.nonzero()[:, 0]
-    rewritten = Text(data[~is_marker], markers - torch.arange(len(markers), device=CPU))
-    return rewritten, (origin - is_marker.cumsum(0) + text.offsets[0])[~is_marker]
-
-
 def pieces_after_each_step(spec: Spec, text: str) -> Iterator[tuple[str, list[str]]]:
     """Each step's name, and the pieces and added tokens that there are after it."""
     _, early, late = build_added(*matched_texts(spec, normalize_all))
     stages: list[Stage] = []
     for step in filter(None, (early, *spec.normalizers, late, *spec.pre_tokenizers)):
         name = "added tokens" if isinstance(step, Finder) else type(step).__name__
-        stages += [Stage(step, name)] if isinstance(step, Finder) else _stages_of((step,))
+        stages += [Stage(step, name)] if isinstance(step, Finder) else stages_of((step,))
         stream = run_stages(
             stages, [text.encode()], MATCH_SPECIAL if spec.matches_special_tokens else SPLIT_SPECIAL
         )
@@ -74,7 +60,7 @@ def pieces_after_each_step(spec: Spec, text: str) -> Iterator[tuple[str, list[st
         )
 
 
-def _stages_of(steps: tuple[Step, ...]) -> tuple[Stage, ...]:
+def stages_of(steps: tuple[Step, ...]) -> tuple[Stage, ...]:
     return lower_steps(steps, "cpu", Mode("pieces", positions=True))
 
 
