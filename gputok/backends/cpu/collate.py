@@ -138,7 +138,7 @@ def join_rows(
     if is_one_run:
         for row in range(count):
             offsets[first + row] = at + layout.starts[row]
-        for k in range(layout.starts[layout.rows]):
+        for k in range(layout.ends[layout.rows - 1]):
             ids[at + k] = layout.ids[k]
         return
     for row in range(layout.rows):
@@ -172,7 +172,7 @@ def _write_entries(layout: Layout, row: int, column: Column, cells: Ints, at: in
 @Kernel
 def join_column(item: int, layout: Layout, is_one_run: int, column: Column, cells: Ints, at: int) -> None:
     if is_one_run:
-        _copy_entries(column, 0, layout.starts[layout.rows], cells, at)
+        _copy_entries(column, 0, layout.ends[layout.rows - 1], cells, at)
         return
     for row in range(layout.rows):
         at = _write_entries(layout, row, column, cells, at)
