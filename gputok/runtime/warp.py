@@ -69,7 +69,7 @@ def warp_prefix(value: int, lane: int) -> int:
     """The sum of the values of this lane and those below it."""
     for step in range(5):
         below = shuffle(value, lane - (1 << step))
-        value = int32(value + (below if lane >= 1 << step else 0))
+        value = int32(value + (below if lane >= (1 << step) else 0))
     return value
 
 

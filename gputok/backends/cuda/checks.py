@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from gputok.backends.cuda.gpu import Gpu
-from gputok.backends.cuda.long_runs import PATIENCE
+from gputok.backends.cuda.long_runs import LONG_RUN_BYTES
 from gputok.backends.cuda.workspace import FILLS_THE_DEVICE
 from gputok.backends.interface import Backend, Collator
 from gputok.backends.request import Frame, Padding, Request, Tokens
@@ -21,7 +21,7 @@ from gputok.structures.tensors import CPU
 # It has pieces of every class of size, and one that is merged in windows.
 _SAMPLE = ["Hello, wörld!  It's 12345 o'clock.\n\n", "", "你好，世界 🙂 e\u0301" * 40, "ab" * 1200]
 _SAMPLE += [" ".join("xyz" * (1 << k) for k in range(9))]
-_LONG_RUNS = ["a" + "\u0301\u0323" * PATIENCE, "a" + " " * 2 * PATIENCE + "b"]
+_LONG_RUNS = ["a" + "\u0301\u0323" * LONG_RUN_BYTES, "a" + " " * 2 * LONG_RUN_BYTES + "b"]
 SLICE_WEIGHT = 2000  # So that the sample is cut.
 _DTYPES = torch.int32, torch.int64
 _FRAME = Frame((Slot(7), Slot(FIRST_TEXT, 1)), limit=40)

@@ -89,7 +89,7 @@ def measure_rows(item: int, layout: Layout, sums: Sums, offsets: I64, words: I64
     through = longest = layout.row_length(item) if item < layout.rows else 0
     for step in range(5):
         below = wide_shuffle(through, lane - (1 << step))
-        through += below if lane >= 1 << step else 0
+        through += below if lane >= (1 << step) else 0
         longest = max(longest, wide_shuffle(longest, lane ^ (1 << step)))
     if lane == WARP - 1:
         atomic_add(words, _TOTAL, through)
@@ -148,7 +148,7 @@ def join_rows(item: int, layout: Layout, offsets: I64, ids: Ints) -> None:
     first = item // WARP * WARP * _CELLS_PER_THREAD
     stop = min(first + WARP * _CELLS_PER_THREAD, offsets[layout.rows])
     row = row_holding(offsets, 0, layout.rows - 1, first)
-    for cell in range(first + (item & WARP - 1), stop, WARP):
+    for cell in range(first + (item & (WARP - 1)), stop, WARP):
         if cell >= offsets[row + 1]:
             row = (
                 row_holding(offsets, row + 1, layout.rows - 1, cell) if cell >= offsets[row + 2] else row + 1

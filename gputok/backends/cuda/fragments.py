@@ -15,11 +15,13 @@ def cut_fragments(item: int, fragmenter: Fragmenter, stream: Stream) -> None:
     if at >= stream.length():
         return
     (low, high), (low_marks, high_marks) = load_vector(stream.text, at), marks_of(stream, at)
-    chars = bytes_with(~low | low << 1, ~high | high << 1, 0x80) & ~bytes_with(low_marks, high_marks, SKIP)
+    chars = bytes_with(~low | (low << 1), ~high | (high << 1), 0x80) & ~bytes_with(
+        low_marks, high_marks, SKIP
+    )
     before = utf8.char_word(stream.text, utf8.char_start(stream.text, max(at - 1, 0)))[0]
     while chars:
         k, chars = lowest_bit(chars), without_lowest_bit(chars)
         word = utf8.char_word(stream.text, at + k)[0]
-        start, before = fragmenter.start_between(before, word) << 8 * (k & 7), word
+        start, before = fragmenter.start_between(before, word) << (8 * (k & 7)), word
         low_marks, high_marks = low_marks | choose(k < 8, start, 0), high_marks | choose(k < 8, 0, start)
     store_vector(stream.marks, at, low_marks, high_marks)

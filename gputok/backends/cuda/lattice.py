@@ -12,7 +12,7 @@ the characters in turn, with a lane for each of their tokens.
 
 from typing import NamedTuple
 
-from gputok.backends.cuda.long_pieces import NO_ROOM, Arena
+from gputok.backends.cuda.long_pieces import NO_CELLS, Arena
 from gputok.backends.cuda.queues import Queues
 from gputok.backends.cuda.slots import EMPTY, Slots
 from gputok.backends.cuda.state import ARENA_USED, SIZE_CLASSES
@@ -118,8 +118,8 @@ def encode_lattices(
 ) -> None:
     """A block is one warp. They take turns at the pieces, from the longest class down."""
     lattice = Lattice(shared_i32(_PLACES), shared_i32(_CELLS), shared_i32(_CELLS), shared_f64(_CELLS))
-    task, lane, scratch = item // WARP, item & WARP - 1, arena.scratch
-    base = room = 0  # The warp's cells in the arena, which serve again for a piece that fits them.
+    task, lane, scratch = item // WARP, item & (WARP - 1), arena.scratch
+    base = held = 0  # The warp's cells in the arena, which serve again for a piece that fits them.
     for size_class in range(SIZE_CLASSES - 1, queues.short_classes - 1, -1):
         tasks = queues.length(stream.state, size_class)
         while task < tasks:
@@ -127,13 +127,13 @@ def encode_lattices(
             stop = start + slots.ids[start]
             if size_class == SIZE_CLASSES - 1:
                 stop = next_edge(stream, has_edge, start + 1, stream.capacity)
-            if stop - start > room:
-                room = stop - start
-                base = shuffle(arena.take(stream, ARENA_USED, room) if lane == 0 else 0, 0)
+            if stop - start > held:
+                held = stop - start
+                base = shuffle(arena.take(stream, ARENA_USED, held) if lane == 0 else 0, 0)
             warp_barrier()
             if lane == 0:
                 slots.ids[start] = EMPTY
-            if base == NO_ROOM:
+            if base == NO_CELLS:
                 continue
             chars = lattice.find_paths(model, stream.text, start, stop, scratch, base, lane)
             warp_barrier()

@@ -55,7 +55,7 @@ class TextRows(NamedTuple):
     def row_at(self, position: int) -> int:
         low, high = 0, self.last
         while low < high:
-            middle = low + high + 1 >> 1
+            middle = (low + high + 1) >> 1
             low, high = (middle, high) if self.marker(middle) <= position else (low, middle - 1)
         return low
 
@@ -148,9 +148,9 @@ def _load_across_rows(rows: TextRows, row: int, stream: Stream, at: int) -> bool
             byte, mark = rows.data[source], ORIGIN * (source == first)
             if rows.has_trust:
                 mark |= TRUSTED * (rows.trusted[source] & 1)
-        before, low = shift_right(before, 8) | low << 56, shift_right(low, 8) | high << 56
-        low_marks, high = shift_right(low_marks, 8) | high_marks << 56, shift_right(high, 8) | byte << 56
-        high_marks = shift_right(high_marks, 8) | int32(mark) << 56
+        before, low = shift_right(before, 8) | (low << 56), shift_right(low, 8) | (high << 56)
+        low_marks, high = shift_right(low_marks, 8) | (high_marks << 56), shift_right(high, 8) | (byte << 56)
+        high_marks = shift_right(high_marks, 8) | (int32(mark) << 56)
     store_vector(stream.text, at, low | _row_bytes(low_marks), high | _row_bytes(high_marks))
     store_vector(stream.marks, at, low_marks, high_marks)
     return _is_valid(before, low, high)
@@ -164,7 +164,7 @@ def _row_bytes(marks: int) -> int:
 
 @device
 def _is_valid(before: int, low: int, high: int) -> bool:
-    before &= -1 << 64 - 8 * _BEHIND
-    if (before | low | high) & ~(0x7F * EACH_BYTE) == 0:
+    before &= -1 << (64 - 8 * _BEHIND)
+    if ((before | low | high) & ~(0x7F * EACH_BYTE)) == 0:
         return True
-    return utf8.faults_in_word(before, low) | utf8.faults_in_word(low, high) == 0
+    return (utf8.faults_in_word(before, low) | utf8.faults_in_word(low, high)) == 0

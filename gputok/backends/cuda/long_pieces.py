@@ -25,7 +25,7 @@ from gputok.runtime.warp import relaxed
 from gputok.stages import utf8
 from gputok.stages.stream import OVERFLOW, SKIP, STATUS, Stream
 
-NO_ROOM = -1
+NO_CELLS = -1
 
 
 class Arena(NamedTuple):
@@ -34,12 +34,12 @@ class Arena(NamedTuple):
 
     @device
     def take(self, stream: Stream, counter: int, size: int) -> int:
-        """The first of `size` cells. If they have run out, fails the run and returns NO_ROOM."""
+        """The first of `size` cells. If they have run out, fails the run and returns NO_CELLS."""
         base = atomic_add(stream.state, counter, size)
         if base + size <= self.cells:
             return base
         relaxed(stream.state)[STATUS] = OVERFLOW
-        return NO_ROOM
+        return NO_CELLS
 
 
 def margin_for(longest_token: int) -> int:
@@ -69,7 +69,7 @@ class Windows(NamedTuple):
         reach = (2 * following + 1) * margin + 1 if margin else stream.capacity
         stop = next_edge(stream, self.has_edge, start + 1, reach)
         base = arena.take(stream, ARENA_USED, stop - start)
-        if base == NO_ROOM:
+        if base == NO_CELLS:
             return
         if seam:
             start, first = self.in_step(model, stream, start, scratch, base), 2 * margin * seam
@@ -86,7 +86,7 @@ class Windows(NamedTuple):
         """Records the token that holds a seam's byte, and returns its place in `scratch`."""
         while scratch.ends[at] <= 2 * self.margin * seam:
             at, start = at + 1, scratch.ends[at]
-        self.covers[2 * seam + side] = start << 32 | scratch.ends[at]
+        self.covers[2 * seam + side] = (start << 32) | scratch.ends[at]
         return at
 
     @device
@@ -178,7 +178,7 @@ def mend_seams(
         start -= 1
     stop = next_edge(stream, windows.has_edge, start + 1, stream.capacity)
     base = arena.take(stream, ARENA_USED_AGAIN, stop - start)
-    if base != NO_ROOM:
+    if base != NO_CELLS:
         slots.erase(start, stop)
         slots.place(
             stream, start, arena.scratch, base, model.encode(stream, start, stop, arena.scratch, base)

@@ -46,7 +46,7 @@ def look_up(
     """A piece that the table knows as more than `most_ids` tokens counts as a miss."""
     if (item & -THREADS) * TILE >= stream.length():
         return
-    thread, lane, first = item & THREADS - 1, item & WARP - 1, item // WARP * STRETCH
+    thread, lane, first = item & (THREADS - 1), item & (WARP - 1), item // WARP * STRETCH
     edges, misses = shared_i32(_LISTS), shared_i32(SIZE_CLASSES)
     own = int32(thread // WARP * _LIST)
     if thread < SIZE_CLASSES:
@@ -65,9 +65,9 @@ def look_up(
             edges[cell] = _DONE
             if not _place_known(pieces, most_ids, stream, slots, first + start, end - start, STRETCH - start):
                 slots.ids[first + start], kind = end - start, size_class(end - start)  # Until it is encoded.
-                edges[cell] = (atomic_add(misses, kind, 1) << _CLASS_BITS | kind) << _PLACE_BITS | start
+                edges[cell] = (((atomic_add(misses, kind, 1) << _CLASS_BITS) | kind) << _PLACE_BITS) | start
 
-    # The block takes room in each queue at once, so that few atomics meet at the queue's length.
+    # The block reserves cells in each queue at once, so that few atomics meet at the queue's length.
     barrier()
     if thread < SIZE_CLASSES and misses[thread]:
         before = atomic_add(stream.state, MISSES + thread, misses[thread])
@@ -76,17 +76,17 @@ def look_up(
     for cell in range(own + lane, own + count, WARP):
         if edges[cell] != _DONE:
             kind, index = (
-                edges[cell] >> _PLACE_BITS & ~(-1 << _CLASS_BITS),
-                edges[cell] >> _PLACE_BITS + _CLASS_BITS,
+                (edges[cell] >> _PLACE_BITS) & ~(-1 << _CLASS_BITS),
+                edges[cell] >> (_PLACE_BITS + _CLASS_BITS),
             )
             place = queue_start(queues.capacity, kind) + misses[kind] + index
-            queues.starts[place] = first + (edges[cell] & STRETCH - 1)
+            queues.starts[place] = first + (edges[cell] & (STRETCH - 1))
 
 
 @device
 def _list_edges(stream: Stream, item: int, edges: I32, own: int) -> int:
     """Lists a stretch's edges from `edges[own]` on, by their place in it, and returns how many it has."""
-    lane, bits = item & WARP - 1, edges_of(stream, item * TILE)
+    lane, bits = item & (WARP - 1), edges_of(stream, item * TILE)
     through = warp_prefix(count_bits(bits), lane)
     cell, count = own + through - count_bits(bits), shuffle(through, WARP - 1)
     while bits:
@@ -95,7 +95,7 @@ def _list_edges(stream: Stream, item: int, edges: I32, own: int) -> int:
     first, end, ends = item // WARP * STRETCH, STRETCH, 0
     while count and not ends and end <= STRETCH + LARGEST_CLASS:
         at = first + end + lane
-        ends = ballot(at >= stream.length() or stream.marks[at] & (START | SKIP) != 0)
+        ends = ballot(at >= stream.length() or (stream.marks[at] & (START | SKIP)) != 0)
         end += min(lowest_bit(ends), WARP)
     if lane == 0:
         edges[own + count] = end
@@ -106,15 +106,15 @@ def _list_edges(stream: Stream, item: int, edges: I32, own: int) -> int:
 def _clear_slots(slots: Slots, first: int, lane: int) -> None:
     for part in range(0, STRETCH, 4 * WARP):
         store_vector(slots.ids, first + part + 4 * lane, EMPTY, EMPTY)
-    if slots.has_doubts:
-        store_vector(slots.doubtful, first + TILE * lane, 0, 0)
+    if slots.has_provisional:
+        store_vector(slots.provisional, first + TILE * lane, 0, 0)
 
 
 @device
 def _place_known(
-    pieces: PieceTable, most_ids: int, stream: Stream, slots: Slots, at: int, size: int, room: int
+    pieces: PieceTable, most_ids: int, stream: Stream, slots: Slots, at: int, size: int, most_slots: int
 ) -> bool:
-    """Fills the slots of whatever starts at an edge, unless it needs the model or more than `room` slots."""
+    """Fills the slots of whatever starts at an edge, unless it needs the model or more than `most_slots` slots."""
     mark = stream.marks[at]
     low, high = pieces.key(stream.text, at, size)
     if mark & SKIP:
@@ -124,7 +124,7 @@ def _place_known(
                 slots.spans.note_added(stream, at, at)
         return True
     count, first, second = _probe(pieces, low, high)
-    if count == 0 or count > min(most_ids, room):
+    if count == 0 or count > min(most_ids, most_slots):
         return False
     for k in range(MAX_IDS):
         if k >= count:

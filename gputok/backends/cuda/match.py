@@ -4,7 +4,7 @@ A scan needs its state where the tile begins. Within a warp, each lane guesses, 
 from its neighbour's last state until none changes. Most characters reset an automaton, so twice
 is usually enough.
 
-Between warps the state goes by a relay. The launch before the scan runs every state, a lane to
+Between warps the state is carried through memory. The launch before the scan runs every state, a lane to
 each, over the end of each stretch. If they all come to one state, that is the stretch's exit.
 Otherwise it notes what the whole stretch does to each state, and those effects are chained.
 """
@@ -71,7 +71,7 @@ class Answers(NamedTuple):
         return self.codes[position]
 
 
-class Relay(NamedTuple):
+class Carries(NamedTuple):
     exits: I32  # The state after each stretch, or _UNKNOWN.
     effects: I16  # [stretch, state]: the state after a stretch whose exit is unknown.
 
@@ -137,45 +137,47 @@ def _classify(matcher: Matcher, stream: Stream, at: int, cells: I16, row: int) -
     (low, high), (low_marks, high_marks) = load_vector(stream.text, at), marks_of(stream, at)
     for k in range(TILE):
         byte, mark = byte_of(low, high, k), byte_of(low_marks, high_marks, k)
-        symbol = choose(byte < 0x80, matcher.symbols.values[byte & 0x7F] | mark & START, CONTINUATION_SYMBOL)
-        cells[row + k] = choose(mark & SKIP != 0, SKIPPED_SYMBOL, symbol)
-    leads = bytes_with(low & low << 1 & ~(low_marks << 6), high & high << 1 & ~(high_marks << 6), 0x80)
+        symbol = choose(
+            byte < 0x80, matcher.symbols.values[byte & 0x7F] | (mark & START), CONTINUATION_SYMBOL
+        )
+        cells[row + k] = choose((mark & SKIP) != 0, SKIPPED_SYMBOL, symbol)
+    leads = bytes_with(low & (low << 1) & ~(low_marks << 6), high & (high << 1) & ~(high_marks << 6), 0x80)
     while leads:
         k, leads = lowest_bit(leads), without_lowest_bit(leads)
         cells[row + k] = matcher.symbol_at(stream, at + k)
 
 
-assert SKIP << 6 == 0x80
+assert (SKIP << 6) == 0x80
 
 
 @device
 def _packed(cells: I16, first: int, count: int, bits: int) -> int:
     word = 0
     for k in range(count):
-        word |= cells[first + k] << bits * k
+        word |= cells[first + k] << (bits * k)
     return word
 
 
 @Kernel
-def relay_backward(item: int, matcher: Matcher, stream: Stream, relay: Relay) -> None:
+def carry_backward(item: int, matcher: Matcher, stream: Stream, carries: Carries) -> None:
     stretch = item // WARP
     size = min(stream.length() - stretch * STRETCH, STRETCH)
     if size > 0:
-        relay.record(matcher.backward, TextSymbols(matcher, stream), stretch, size, -1, item & WARP - 1)
+        carries.record(matcher.backward, TextSymbols(matcher, stream), stretch, size, -1, item & (WARP - 1))
 
 
 @Kernel
 def match_backward(
-    item: int, matcher: Matcher, stream: Stream, relay: Relay, codes: I16, onward: Relay
+    item: int, matcher: Matcher, stream: Stream, carries: Carries, codes: I16, onward: Carries
 ) -> None:
-    stretch, lane, at = item // WARP, item & WARP - 1, item * TILE
+    stretch, lane, at = item // WARP, item & (WARP - 1), item * TILE
     left = stream.length() - stretch * STRETCH
     if left <= 0:
         return
-    cells, row, entry = shared_i16(_CELLS), int32(_ROW * (item & THREADS - 1)), 0
+    cells, row, entry = shared_i16(_CELLS), int32(_ROW * (item & (THREADS - 1))), 0
     _classify(matcher, stream, at, cells, row)
     if lane == WARP - 1 and left > STRETCH and matcher.backward.states > 1:
-        entry = relay.entry(matcher.backward, stretch, -1)
+        entry = carries.entry(matcher.backward, stretch, -1)
     _scan(matcher.backward, cells, row, entry, -1, lane)
     for half in range(0, TILE, 8):
         first = row + TILE + half
@@ -185,18 +187,21 @@ def match_backward(
 
 
 @Kernel
-def match_forward(item: int, matcher: Matcher, stream: Stream, codes: I16, relay: Relay) -> None:
-    stretch, lane, at = item // WARP, item & WARP - 1, item * TILE
+def match_forward(item: int, matcher: Matcher, stream: Stream, codes: I16, carries: Carries) -> None:
+    stretch, lane, at = item // WARP, item & (WARP - 1), item * TILE
     if stretch * STRETCH >= stream.length():
         return
-    cells, row, entry = shared_i16(_CELLS), int32(_ROW * (item & THREADS - 1)), 0
+    cells, row, entry = shared_i16(_CELLS), int32(_ROW * (item & (THREADS - 1))), 0
     low_marks, high_marks = load_vector(stream.marks, at)
     for half in range(0, TILE, 8):
         low, high = load_vector(codes, at + half)
         for k in range(4):
-            cells[row + half + k], cells[row + half + 4 + k] = low >> 16 * k & OUTPUT, high >> 16 * k & OUTPUT
+            cells[row + half + k], cells[row + half + 4 + k] = (
+                (low >> (16 * k)) & OUTPUT,
+                (high >> (16 * k)) & OUTPUT,
+            )
     if lane == 0 and stretch:
-        entry = relay.entry(matcher.forward, stretch, 1)
+        entry = carries.entry(matcher.forward, stretch, 1)
     _scan(matcher.forward, cells, row, entry, 1, lane)
     low = _with_verdicts(low_marks, _packed(cells, row + TILE, 8, 8))
     store_vector(stream.marks, at, low, _with_verdicts(high_marks, _packed(cells, row + TILE + 8, 8, 8)))
@@ -205,5 +210,5 @@ def match_forward(item: int, matcher: Matcher, stream: Stream, codes: I16, relay
 @device
 def _with_verdicts(marks: int, verdicts: int) -> int:
     """`with_verdict` for eight bytes at once."""
-    skipped = wrapping_mul(marks >> lowest_bit(SKIP) & EACH_BYTE, 0xFF)
-    return marks & skipped | (marks & ~((NOTE_A | NOTE_B) * EACH_BYTE) | verdicts) & ~skipped
+    skipped = wrapping_mul((marks >> lowest_bit(SKIP)) & EACH_BYTE, 0xFF)
+    return (marks & skipped) | (((marks & ~((NOTE_A | NOTE_B) * EACH_BYTE)) | verdicts) & ~skipped)

@@ -37,7 +37,7 @@ _KEYS_PER_LANE = _CELLS_PER_LANE + 4  # Keys are read four at a time, so their s
 _KEYS = WARP * _KEYS_PER_LANE
 _PLACE_BITS = 10  # A key is `rank << _PLACE_BITS | place`, in 31 bits.
 _PLACE, _NO_KEY = (1 << _PLACE_BITS) - 1, (1 << 31) - 1
-_NO_KEYS = _NO_KEY << 32 | _NO_KEY
+_NO_KEYS = (_NO_KEY << 32) | _NO_KEY
 _MOST_RANKS = _NO_KEY >> _PLACE_BITS
 
 
@@ -86,7 +86,7 @@ class Cells(NamedTuple):
     @device
     def note(self, at: int, pair: tuple[int, int], exists: bool) -> None:
         rank, self.scratch.links[int32(self.base + at)] = pair
-        key = choose(exists & (rank != NO_MERGE), rank << _PLACE_BITS | at, _NO_KEY)
+        key = choose(exists & (rank != NO_MERGE), (rank << _PLACE_BITS) | at, _NO_KEY)
         self.scratch.ranks[int32(self.keys + at)] = key
 
     @device
@@ -104,7 +104,7 @@ class Cells(NamedTuple):
         distance = 1
         while distance < int32(team.lanes):
             best, distance = (
-                min(best, shuffle(best, team.leader + team.member ^ distance)),
+                min(best, shuffle(best, (team.leader + team.member) ^ distance)),
                 int32(2 * distance),
             )
         return best
@@ -175,7 +175,7 @@ class WarpMerger(NamedTuple):
         before, after = cells.id(previous), cells.id(choose(has_following, following, at))
         left_pair, right_pair = self.pairs.look_up(before, token), self.pairs.look_up(token, after)
         scratch.ids[int32(base + at)], scratch.ranks[int32(cells.keys + right)] = token, _NO_KEY
-        bounds = ~(following << _PLACE_BITS | at)
+        bounds = ~((following << _PLACE_BITS) | at)
         scratch.ids[int32(base + at) + 1] = scratch.ids[int32(base + following) - 1] = bounds
         if self.planes.keeps_ends:
             scratch.ends[base + at] = scratch.ends[base + right]

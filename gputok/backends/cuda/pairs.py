@@ -30,10 +30,10 @@ class PairTable(NamedTuple):
     def look_up(self, left: int, right: int) -> tuple[int, int]:
         """The rank, or NO_MERGE, and the merged id."""
         first, second = _places(left, right, self.factor, self.size)
-        key = left << 32 | right & 0xFFFFFFFF
+        key = (left << 32) | (right & 0xFFFFFFFF)
         found, result = load_vector(self.entries, 2 * first)
         # With no branch, several lookups overlap. Lanes that are done all load entry 0, which is cheap.
-        looks_on = (found != key) & (result & _LOOK_ON != 0)
+        looks_on = (found != key) & ((result & _LOOK_ON) != 0)
         other, others_result = load_vector(self.entries, 2 * choose(looks_on, second, 0))
         result = choose(found == key, result, choose(other == key, others_result, NO_MERGE))
         return result & NO_MERGE, result >> 32
@@ -42,10 +42,10 @@ class PairTable(NamedTuple):
 @device
 def _places(left: Any, right: Any, factor: int, size: int) -> tuple[Any, Any]:
     """Also takes arrays. Every step keeps to 32 bits."""
-    mixed = left * factor + right * 0x2C1B3C6D & 0xFFFFFFFF
-    first = (mixed ^ mixed >> 15) * 0x297A2D39 & 0xFFFFFFFF
-    second = (first ^ first >> 13 ^ right) * 0x1B873593 & 0xFFFFFFFF
-    return first * (size & 0x7FFFFFFF) >> 32, second * (size & 0x7FFFFFFF) >> 32
+    mixed = (left * factor + right * 0x2C1B3C6D) & 0xFFFFFFFF
+    first = ((mixed ^ (mixed >> 15)) * 0x297A2D39) & 0xFFFFFFFF
+    second = ((first ^ (first >> 13) ^ right) * 0x1B873593) & 0xFFFFFFFF
+    return (first * (size & 0x7FFFFFFF)) >> 32, (second * (size & 0x7FFFFFFF)) >> 32
 
 
 def build_pair_table(merges: Merges) -> PairTable:
@@ -55,7 +55,7 @@ def build_pair_table(merges: Merges) -> PairTable:
         factor = int(factors.integers(1 << 30)) | 1
         choices = np.stack(_places(left, right, factor, size))
         if (owners := _place(choices, size)) is not None:
-            keys, results = np.append(left << 32 | right, -1), np.append(merged << 32 | rank, NO_MERGE)
+            keys, results = np.append((left << 32) | right, -1), np.append((merged << 32) | rank, NO_MERGE)
             entries = np.column_stack([keys[owners], results[owners]])
             entries[choices[0][owners[choices[0]] != np.arange(len(left))], 1] |= _LOOK_ON
             return PairTable(table(entries, np.int64), size, factor)

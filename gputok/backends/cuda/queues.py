@@ -9,12 +9,12 @@ from gputok.backends.cuda.state import MISSES, SIZE_CLASSES
 from gputok.runtime.language import I32, I64, device, highest_bit
 
 SMALLEST_CLASS = 8
-LARGEST_CLASS = SMALLEST_CLASS << SIZE_CLASSES - 2  # The most bytes in any class but the last.
+LARGEST_CLASS = SMALLEST_CLASS << (SIZE_CLASSES - 2)  # The most bytes in any class but the last.
 
 
 @device
 def size_class(size: int) -> int:
-    return min(highest_bit(size - 1 | SMALLEST_CLASS - 1) - 2, SIZE_CLASSES - 1)
+    return min(highest_bit((size - 1) | (SMALLEST_CLASS - 1)) - 2, SIZE_CLASSES - 1)
 
 
 @device
@@ -24,7 +24,7 @@ def queue_start(capacity: int, size_class: int) -> int:
     That is a cell for each byte in class 0. Class 1 has pieces of nine bytes or more, so an eighth
     as many cells will do, class 2 a sixteenth, and so on. The formula is the sum of those before.
     """
-    return capacity + (capacity >> 2) - (capacity >> size_class + 1) if size_class else 0
+    return capacity + (capacity >> 2) - (capacity >> (size_class + 1)) if size_class else 0
 
 
 def queue_cells(capacity: int) -> int:

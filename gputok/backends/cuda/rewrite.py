@@ -31,7 +31,7 @@ class Strips(NamedTuple):
     notes: I64
     starts: I32  # [strip, lane]: where a lane's output starts within its strip's.
     per_warp: int  # Four, or one where the stream is too short to fill the device.
-    patience: int  # A lane gives up if so many bytes have no restart. The stream's capacity means never.
+    longest_run: int  # A lane gives up if so many bytes have no restart. The stream's capacity means never.
 
 
 class ByteJob(NamedTuple):
@@ -48,7 +48,7 @@ class ByteJob(NamedTuple):
             for k in range(4):
                 if k >= size:
                     break
-                target.text[out + k], target.marks[out + k] = word >> 8 * k, mark if k == 0 else 0
+                target.text[out + k], target.marks[out + k] = word >> (8 * k), mark if k == 0 else 0
             for at in range(out, out + size if target.aligned else out):
                 target.origin[at] = self.source.origin[origin]
         return out + size
@@ -69,13 +69,13 @@ class ByteJob(NamedTuple):
 
 
 @device
-def _rewrite_share(share: int, rule: Any, job: ByteJob, out: int, patience: int) -> int:
+def _rewrite_share(share: int, rule: Any, job: ByteJob, out: int, longest_run: int) -> int:
     """Returns the end of the output. A lane that gives up returns one that overflows the stream."""
     source = job.source
     stop = min((share + 1) * SHARE, source.length())
     at = next_restart(rule, source, share * SHARE, stop)
-    end = next_restart(rule, source, stop, min(stop + patience, source.length())) if at < stop else at
-    if end == stop + patience:
+    end = next_restart(rule, source, stop, min(stop + longest_run, source.length())) if at < stop else at
+    if end == stop + longest_run:
         relaxed(source.state)[LONG_RUN] = 1
         return source.capacity + 1
     return run_rule(rule, job, at, end, out)[1]
@@ -85,22 +85,22 @@ def _rewrite_share(share: int, rule: Any, job: ByteJob, out: int, patience: int)
 def count_rewrite(item: int, rule: Any, survey: Any, source: Stream, strips: Strips, sums: Sums) -> None:
     if item // THREADS * WARPS * strips.per_warp * STRIP >= source.length():
         return
-    first, lane = item // WARP * strips.per_warp, item & WARP - 1
+    first, lane = item // WARP * strips.per_warp, item & (WARP - 1)
     quiet, border = survey.quiet_strips(rule, source, first * STRIP, strips.per_warp, lane)
     next_border, total, before = shuffle(border, lane + 1), 0, 0
     for k in range(strips.per_warp):
         before = total if lane == k else before
-        if quiet >> k & 1:
+        if (quiet >> k) & 1:
             total += shuffle(next_border - border, k)
             continue
         share = (first + k) * WARP + lane
-        size = _rewrite_share(share, rule, ByteJob(source, source, 0), 0, strips.patience)
+        size = _rewrite_share(share, rule, ByteJob(source, source, 0), 0, strips.longest_run)
         size = min(size, source.capacity + 1)
         through = warp_prefix(size, lane)
         strips.starts[share], total = through - size, total + shuffle(through, WARP - 1)
     before += sums.add(item, total)
     if lane < strips.per_warp:
-        copied = border << 32 | next_border if quiet >> lane & 1 else _NOT_COPIED
+        copied = (border << 32) | next_border if (quiet >> lane) & 1 else _NOT_COPIED
         store_vector(strips.notes, 2 * (first + lane), before, copied)
 
 
@@ -113,8 +113,8 @@ def write_rewrite(
         target.set_length(0)
     if block * block_bytes >= length:
         return
-    base, first, lane = sums.before_block(item), item // WARP * strips.per_warp, item & WARP - 1
-    if item & THREADS - 1 == 0 and (block + 1) * block_bytes >= length:
+    base, first, lane = sums.before_block(item), item // WARP * strips.per_warp, item & (WARP - 1)
+    if (item & (THREADS - 1)) == 0 and (block + 1) * block_bytes >= length:
         target.state[PEAK] = max(target.state[PEAK], base + sums.blocks[block])
         target.set_length(base + sums.blocks[block])
     if base + sums.blocks[block] > target.capacity:
@@ -124,6 +124,6 @@ def write_rewrite(
         if copied == _NOT_COPIED:
             share = strip * WARP + lane
             job = ByteJob(source, target, target.capacity)
-            _rewrite_share(share, rule, job, base + out + strips.starts[share], strips.patience)
+            _rewrite_share(share, rule, job, base + out + strips.starts[share], strips.longest_run)
         else:
             survey.copy(source, copied >> 32, copied & 0xFFFFFFFF, target, base + out, lane)

@@ -12,7 +12,7 @@ from gputok.backends.cuda.gpu import Gpu
 from gputok.backends.cuda.load import TextRows
 from gputok.backends.cuda.program import Program
 from gputok.backends.cuda.state import ARENA_USED, ARENA_USED_AGAIN, LONG_RUN, LONGEST, PEAK, TOTAL
-from gputok.backends.cuda.workspace import Room, Workspace
+from gputok.backends.cuda.workspace import Sizes, Workspace
 from gputok.backends.layout import Matrix, new_matrix
 from gputok.backends.locations import locate_tokens
 from gputok.backends.request import BadText, Frame, Padding, Request, Tokens
@@ -24,7 +24,7 @@ from gputok.stages.stream import INVALID_OFFSETS, INVALID_TEXT, STATUS
 from gputok.structures.tensors import CPU
 
 _SMALL = 1 << 16  # A slice of fewer bytes gets room for nearly anything, and teaches nothing about the next.
-_SPARE = 1.05  # Room beyond what the last slice needed.
+_SPARE = 1.05  # Sizes beyond what the last slice needed.
 # A call that does not synchronise cannot run again. It has room for the text to become three times
 # longer, as NFD can make it, and for very long pieces to grow by a quarter; or else for 4 MiB of both.
 _UNSYNCED_GROWTH, _UNSYNCED_PIECE_GROWTH, _UNSYNCED_CAPACITY = 3, 1.25, 1 << 22
@@ -68,16 +68,16 @@ class Runner:
         self._has_windows = self.pipeline.model.longest > 0
         self.idle: list[tuple[Hashable, Workspace]] = []
 
-    def room_for(self, length: int, rows: int) -> Room:
+    def sizes_for(self, length: int, rows: int) -> Sizes:
         if length < _SMALL:
             capacity = capacity_for(int(length * min(self._most_growth, 4)))
-            return Room(capacity, 1 << rows.bit_length(), self._cells_for(capacity))
+            return Sizes(capacity, 1 << rows.bit_length(), self._cells_for(capacity))
         # These are guesses from earlier text, so only the slice's own length may be past the limit.
         capacity, arena = (
             min(int(length * share), MAX_STREAM_BYTES)
             for share in (min(self._growth * _SPARE, self._most_growth), self._arena_share * _SPARE)
         )
-        return Room(capacity_for(max(capacity, length)), 1 << rows.bit_length(), capacity_for(arena))
+        return Sizes(capacity_for(max(capacity, length)), 1 << rows.bit_length(), capacity_for(arena))
 
     def run(
         self,
@@ -86,13 +86,13 @@ class Runner:
         can_share: Callable[[], bool],
         meanwhile: Callable[[], None] | None,
     ) -> Tokens:
-        """Reads back once, unless the text needs more room. `meanwhile` is called while the device works.
+        """Reads back once, unless the text needs more sizes. `meanwhile` is called while the device works.
 
         `can_share` is asked before the kernels that share a long run among threads are used.
         """
-        room, samples = self.room_for(text.length, text.rows), request.sampling is not None
+        sizes, samples = self.sizes_for(text.length, text.rows), request.sampling is not None
         while True:
-            space, release = self._workspace(room, samples)
+            space, release = self._workspace(sizes, samples)
             if request.sampling is not None:
                 settings = random_settings(request.sampling, request.seed, text.position)
                 space.random.copy_(torch.tensor(settings, device=CPU))
@@ -108,9 +108,9 @@ class Runner:
             if state[STATUS] == INVALID_OFFSETS:
                 raise InvalidValueError(BAD_OFFSETS)
             if state[LONG_RUN]:
-                room = space.room._replace(long_runs="share" if can_share() else "leave")
+                sizes = space.sizes._replace(long_runs="share" if can_share() else "leave")
             else:
-                room = _larger(space.room, state, text.length)
+                sizes = _larger(space.sizes, state, text.length)
         if text.length >= _SMALL:
             self._growth = max(state[PEAK] / text.length, 0.9 * self._growth)
             self._arena_share = max(_cells_wanted(state) / text.length, 0.9 * self._arena_share, 1 / 32)
@@ -126,9 +126,9 @@ class Runner:
         most = min(length * self._most_growth, max(_UNSYNCED_GROWTH * length, _UNSYNCED_CAPACITY))
         capacity = capacity_for(int(most))
         in_pieces = min(capacity, max(int(_UNSYNCED_PIECE_GROWTH * length), _UNSYNCED_CAPACITY))
-        room = Room(capacity, 1 << rows.last.bit_length(), self._cells_for(in_pieces), "leave")
+        sizes = Sizes(capacity, 1 << rows.last.bit_length(), self._cells_for(in_pieces), "leave")
         matrix, word = new_matrix(gpu.empty, rows.last, padding), gpu.empty(1, torch.int64)
-        space, release = self._workspace(room, False)
+        space, release = self._workspace(sizes, False)
         space.run_padded(rows, frame, matrix, word, asserts)
         if release:
             release()
@@ -140,20 +140,22 @@ class Runner:
         """The most that pieces of so many bytes can need. Windows overlap, so they take two for a byte."""
         return 2 * size + (size >> 8) if self._has_windows else size
 
-    def _workspace(self, room: Room, samples: bool) -> tuple[Workspace, Callable[[], None] | None]:
+    def _workspace(self, sizes: Sizes, samples: bool) -> tuple[Workspace, Callable[[], None] | None]:
         """One last used on this stream, and the way to give it back. A caller's graph keeps its own."""
         if self._gpu.is_capturing():
-            return Workspace(self._gpu, self.program, room, samples), None
-        key = samples, room.long_runs, self._gpu.stream()
-        space = self._take_idle(key, room) or Workspace(self._gpu, self.program, room, samples)
+            return Workspace(self._gpu, self.program, sizes, samples), None
+        key = samples, sizes.long_runs, self._gpu.stream()
+        space = self._take_idle(key, sizes) or Workspace(self._gpu, self.program, sizes, samples)
         return space, functools.partial(self._keep, key, space)
 
-    def _take_idle(self, key: Hashable, room: Room) -> Workspace | None:
+    def _take_idle(self, key: Hashable, sizes: Sizes) -> Workspace | None:
         """Launches cover a workspace's whole capacity, so one that is far too large will not do."""
         for entry in list(self.idle):
-            capacity, rows, arena, _ = entry[1].room
+            capacity, rows, arena, _ = entry[1].sizes
             fits = (
-                room.capacity <= capacity <= 2 * room.capacity and room.rows <= rows and room.arena <= arena
+                sizes.capacity <= capacity <= 2 * sizes.capacity
+                and sizes.rows <= rows
+                and sizes.arena <= arena
             )
             if entry[0] == key and fits:
                 with contextlib.suppress(ValueError):  # Another thread was quicker.
@@ -171,8 +173,8 @@ def _cells_wanted(state: list[int]) -> int:
     return max(state[ARENA_USED], state[ARENA_USED_AGAIN])
 
 
-def _larger(room: Room, state: list[int], length: int) -> Room:
+def _larger(sizes: Sizes, state: list[int], length: int) -> Sizes:
     """The room to try after a run has overflowed. Its state says what it got as far as wanting."""
-    if state[PEAK] <= room.capacity:
-        return room._replace(arena=int(_cells_wanted(state) * _SPARE))
-    return room._replace(capacity=grown(room.capacity, length, int(state[PEAK] * _SPARE)))
+    if state[PEAK] <= sizes.capacity:
+        return sizes._replace(arena=int(_cells_wanted(state) * _SPARE))
+    return sizes._replace(capacity=grown(sizes.capacity, length, int(state[PEAK] * _SPARE)))

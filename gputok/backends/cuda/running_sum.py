@@ -2,10 +2,10 @@
 
 Float32 addition is not associative, so one thread walks a text: only a text that has such a word,
 and only as far as its last one. The sum advances by the scores of the tokens already found. A word
-is solved only if it is doubtful, holds unknown characters, or could bring the sum to be re-centred.
+is solved only if it is provisional, holds unknown characters, or could bring the sum to be re-centred.
 """
 
-from gputok.backends.cuda.long_pieces import NO_ROOM, Arena
+from gputok.backends.cuda.long_pieces import NO_CELLS, Arena
 from gputok.backends.cuda.slots import EMPTY, Slots
 from gputok.backends.cuda.state import ARENA_USED_AGAIN
 from gputok.backends.cuda.tiles import TILE, bytes_with, marks_of, next_edge
@@ -23,16 +23,18 @@ def follow_sums(item: int, model: Unigram, stream: Stream, slots: Slots, has_edg
     if tile >= stream.length():
         return
     skipped = bytes_with(*marks_of(stream, tile), SKIP)
-    starts = (skipped << 1 | (tile > 0 and stream.marks[tile - 1] & SKIP != 0)) & ~skipped & low_bits(TILE)
+    starts = (
+        ((skipped << 1) | (tile > 0 and (stream.marks[tile - 1] & SKIP) != 0)) & ~skipped & low_bits(TILE)
+    )
     while starts:
         at, starts = tile + lowest_bit(starts), without_lowest_bit(starts)
-        last, total = _last_doubt(stream, slots.doubtful, at), 0.0
+        last, total = _last_provisional(stream, slots.provisional, at), 0.0
         while at <= last:
             end = next_edge(stream, has_edge, at + 1, stream.capacity)
             is_sure, after = _advance(model, slots, at, end, total)
-            if slots.doubtful[at] or not is_sure:
+            if slots.provisional[at] or not is_sure:
                 base = arena.take(stream, ARENA_USED_AGAIN, end - at)
-                if base != NO_ROOM:
+                if base != NO_CELLS:
                     count, after = model.solve(stream.text, at, end, arena.scratch, base, total)
                     slots.erase(at, end)
                     slots.place(stream, at, arena.scratch, base, abs(count))
@@ -40,14 +42,14 @@ def follow_sums(item: int, model: Unigram, stream: Stream, slots: Slots, has_edg
 
 
 @device
-def _last_doubt(stream: Stream, doubtful: U8, at: int) -> int:
-    """The last doubtful piece of the text that starts at `at`, or 0."""
+def _last_provisional(stream: Stream, provisional: U8, at: int) -> int:
+    """The last provisional piece of the text that starts at `at`, or 0."""
     tile, last = at & -TILE, 0
-    wanted = -1 << at - tile
+    wanted = -1 << (at - tile)
     while True:
         ends = bytes_with(*marks_of(stream, tile), SKIP) & wanted
-        doubts = bytes_with(*load_vector(doubtful, tile), 1) & wanted & low_bits(lowest_bit(ends))
-        last = tile + highest_bit(doubts) if doubts else last
+        flags = bytes_with(*load_vector(provisional, tile), 1) & wanted & low_bits(lowest_bit(ends))
+        last = tile + highest_bit(flags) if flags else last
         if ends:
             return last
         tile, wanted = tile + TILE, -1

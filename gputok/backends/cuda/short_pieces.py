@@ -58,11 +58,11 @@ class OneLane(NamedTuple):
 @Kernel
 def encode_short(item: int, worker: Any, stream: Stream, slots: Slots, queues: Queues, warps: int) -> None:
     """The warps take turns at the tasks, which are numbered from the longest class down."""
-    task, lane, cells = item // WARP, item & WARP - 1, worker.cells_per_lane()
+    task, lane, cells = item // WARP, item & (WARP - 1), worker.cells_per_lane()
     for size_class in range(queues.short_classes - 1, -1, -1):
         team_bits = max(highest_bit(SMALLEST_CLASS << size_class) - highest_bit(cells), 0)
         count, teams = queues.length(stream.state, size_class), WARP >> team_bits
-        tasks = count + teams - 1 >> highest_bit(teams)
+        tasks = (count + teams - 1) >> highest_bit(teams)
         while task < tasks:
             index, member, start, size = task * teams + (lane >> team_bits), lane & ~(-1 << team_bits), 0, 0
             if index < count:

@@ -22,14 +22,14 @@ EMPTY, ROW_SLOT = -1, -2
 class Slots(NamedTuple):
     ids: I32
     spans: Spans  # If the stream is aligned: a span for each slot.
-    doubtful: U8  # If `has_doubts`: 1 at the start of each piece whose result is provisional.
-    has_doubts: int
+    provisional: U8  # If `has_provisional`: 1 at the start of each piece whose result is provisional.
+    has_provisional: int
 
     @device
     def place(self, stream: Stream, at: int, scratch: Scratch, base: int, count: int) -> None:
         """Stores a piece's tokens from `at` on. `count` is as a model returned it."""
         if count < 0:
-            self.doubtful[at] = 1
+            self.provisional[at] = 1
         for k in range(abs(count)):
             self.ids[at + k] = scratch.ids[base + k]
         if stream.aligned:
@@ -52,12 +52,12 @@ def count_tokens(item: int, stream: Stream, ids: I32, sums: Sums, starts: I64) -
     """A count is `rows << 32 | tokens`. Leaves in `starts` the count before each stretch in its block."""
     if (item & -THREADS) * TILE >= stream.length():
         return
-    stretch, lane, count = item // WARP, item & WARP - 1, 0
+    stretch, lane, count = item // WARP, item & (WARP - 1), 0
     for part in range(0, STRETCH, 4 * WARP):
         for word in load_vector(ids, stretch * STRETCH + part + 4 * lane):
             count += _count_of(int32(word)) + _count_of(word >> 32)
     count = warp_prefix(count, lane)
-    before = sums.add(item, count >> 16 << 32 | count & 0xFFFF)
+    before = sums.add(item, ((count >> 16) << 32) | (count & 0xFFFF))
     if lane == 0:
         starts[stretch] = before
 
@@ -71,7 +71,7 @@ def _count_of(slot: int) -> int:
 def compact(item: int, stream: Stream, slots: Slots, sums: Sums, starts: I64, output: Output) -> None:
     if item // THREADS * BLOCK_BYTES >= stream.length():
         return
-    stretch, lane = item // WARP, item & WARP - 1
+    stretch, lane = item // WARP, item & (WARP - 1)
     before, lower_lanes = sums.before_block(item) + starts[stretch], ~(-1 << lane)
     row, out = before >> 32, int32(before)
     for part in range(0, STRETCH, WARP):
@@ -98,6 +98,6 @@ def summarise(item: int, stream: Stream, offsets: I64) -> None:
         stream.state[TOTAL] = offsets[rows]
     longest = offsets[item + 1] - offsets[item] if item < rows else 0
     for step in range(5):
-        longest = max(longest, shuffle(longest, item ^ 1 << step))
-    if item & WARP - 1 == 0 and longest:
+        longest = max(longest, shuffle(longest, item ^ (1 << step)))
+    if (item & (WARP - 1)) == 0 and longest:
         atomic_max(stream.state, LONGEST, longest)

@@ -24,28 +24,28 @@ _SKIPS = SKIP * EACH_BYTE
 
 @device
 def byte_of(low: int, high: int, index: int) -> int:
-    return int32(choose(index < 8, low, high) >> 8 * (index & 7) & 0xFF)
+    return int32((choose(index < 8, low, high) >> (8 * (index & 7))) & 0xFF)
 
 
 @device
 def _word_bits(word: int, bit: int) -> int:
-    return shift_right(wrapping_mul(word >> lowest_bit(bit) & EACH_BYTE, 0x0102040810204080), 56)
+    return shift_right(wrapping_mul((word >> lowest_bit(bit)) & EACH_BYTE, 0x0102040810204080), 56)
 
 
 @device
 def bytes_with(low: int, high: int, bit: int) -> int:
     """Bit k says whether byte k of a tile has `bit` set."""
-    return _word_bits(low, bit) | _word_bits(high, bit) << 8
+    return _word_bits(low, bit) | (_word_bits(high, bit) << 8)
 
 
 @device
 def marks_of(stream: Stream, at: int) -> tuple[int, int]:
     """A tile's marks. Bytes beyond the end of the text, where the buffer holds junk, are just SKIP."""
-    room = stream.length() - at
+    left = stream.length() - at
     low, high = load_vector(stream.marks, at)
-    if room < TILE:
-        low = low & low_bits(8 * room) | _SKIPS & ~low_bits(8 * room)
-        high = high & low_bits(8 * room - 64) | _SKIPS & ~low_bits(8 * room - 64)
+    if left < TILE:
+        low = (low & low_bits(8 * left)) | (_SKIPS & ~low_bits(8 * left))
+        high = (high & low_bits(8 * left - 64)) | (_SKIPS & ~low_bits(8 * left - 64))
     return low, high
 
 
@@ -53,12 +53,12 @@ def marks_of(stream: Stream, at: int) -> tuple[int, int]:
 def edges_of(stream: Stream, at: int) -> int:
     """A bit for each byte of a tile at which a piece, an event or a skipped run begins."""
     low, high = marks_of(stream, at)
-    skipped, after_skip = bytes_with(low, high, SKIP), at > 0 and stream.marks[at - 1] & SKIP != 0
-    opens = bytes_with(low | low >> 2, high | high >> 2, START)  # EVENT is START shifted by two.
-    return (opens | skipped ^ (skipped << 1 | after_skip)) & low_bits(min(stream.length() - at, TILE))
+    skipped, after_skip = bytes_with(low, high, SKIP), at > 0 and (stream.marks[at - 1] & SKIP) != 0
+    opens = bytes_with(low | (low >> 2), high | (high >> 2), START)  # EVENT is START shifted by two.
+    return (opens | (skipped ^ ((skipped << 1) | after_skip))) & low_bits(min(stream.length() - at, TILE))
 
 
-assert EVENT == START << 2
+assert EVENT == (START << 2)
 
 
 @device
@@ -68,10 +68,10 @@ def next_edge(stream: Stream, has_edge: U8, at: int, stop: int) -> int:
     `has_edge` has a flag for each stretch, so that a long piece is crossed a stretch at a time.
     """
     tile = at & -TILE
-    edges = edges_of(stream, tile) & -1 << at - tile
+    edges = edges_of(stream, tile) & (-1 << (at - tile))
     while not edges and tile + TILE < stop:
         tile += TILE
-        if tile & STRETCH - 1 or has_edge[tile // STRETCH]:
+        if tile & (STRETCH - 1) or has_edge[tile // STRETCH]:
             edges = edges_of(stream, tile)
         else:
             tile += STRETCH - TILE

@@ -21,7 +21,7 @@ from gputok.backends.cuda.gpu import Gpu, Launch, launch_over
 from gputok.backends.cuda.lattice import encode_lattices
 from gputok.backends.cuda.load import TextRows, load_text, start_run
 from gputok.backends.cuda.long_pieces import Arena, Windows, encode_long, margin_for, mend_seams
-from gputok.backends.cuda.long_runs import PATIENCE
+from gputok.backends.cuda.long_runs import LONG_RUN_BYTES
 from gputok.backends.cuda.look_up import look_up
 from gputok.backends.cuda.program import Program, Rewrite
 from gputok.backends.cuda.queues import Queues, queue_cells
@@ -54,7 +54,7 @@ _BYTES_PER_SHORT_WARP, _BYTES_PER_LONG_THREAD = 256, 64  # Of capacity, for the 
 FILLS_THE_DEVICE = 1 << 18  # Bytes. Below this, more and shorter warps finish sooner.
 
 
-class Room(NamedTuple):
+class Sizes(NamedTuple):
     """What a workspace can hold."""
 
     capacity: int  # Bytes of text at any stage: a multiple of BLOCK_BYTES.
@@ -80,9 +80,9 @@ class _Pool:
 
 
 class Workspace:
-    def __init__(self, gpu: Gpu, program: Program, room: Room, samples: bool) -> None:
-        self._gpu, self._pipeline, self.room, self.scratch_bytes = gpu, program.pipeline, room, 0
-        self._tiles, capacity = room.capacity // TILE, room.capacity
+    def __init__(self, gpu: Gpu, program: Program, sizes: Sizes, samples: bool) -> None:
+        self._gpu, self._pipeline, self.sizes, self.scratch_bytes = gpu, program.pipeline, sizes, 0
+        self._tiles, capacity = sizes.capacity // TILE, sizes.capacity
         self._launches: list[Launch | Callable[[], None]] = []
         self._graphs: dict[int, driver.Graph | None] = {}  # By the function that ends the run.
         self._loading: list[driver.Call] = []
@@ -101,7 +101,7 @@ class Workspace:
         spans = self._buffer(SPAN_WORDS * capacity if stream.aligned else 1, torch.int32)
         ids, offsets = (
             self._second.afresh().take(capacity, torch.int32),
-            self._buffer(room.rows + 1, torch.int64),
+            self._buffer(sizes.rows + 1, torch.int64),
         )
         self.output, self.aligned = (
             Output(ids, offsets, spans),
@@ -110,7 +110,7 @@ class Workspace:
         sums, starts = self._new_sums(), self._buffer(capacity // STRETCH, torch.int64)
         self._add(self._tiles, count_tokens, stream, slots.ids, sums, starts)
         self._add(self._tiles, compact, stream, slots, sums, starts, self.output)
-        self.summary = gpu.prepare(launch_over(room.rows, summarise, stream, offsets))
+        self.summary = gpu.prepare(launch_over(sizes.rows, summarise, stream, offsets))
         self._calls = [gpu.prepare(step) if isinstance(step, Launch) else step for step in self._launches]
 
     def run(self, rows: TextRows, last: driver.Call) -> None:
@@ -128,7 +128,7 @@ class Workspace:
         key, stream = int(last.function), gpu.stream()
         if not (graph := self._graphs.get(key)):
             calls: list[Any] = [*self._loading, *self._calls, last]
-            if self.room.long_runs == "share":  # Its tensor operations read back, so it has no graph.
+            if self.sizes.long_runs == "share":  # Its tensor operations read back, so it has no graph.
                 for call in calls:
                     call() if callable(call) else gpu.context.launch([call], stream)
                 return
@@ -162,15 +162,15 @@ class Workspace:
         return Sums(self._block_sums, groups)
 
     def _new_stream(self, buffer: Any) -> Stream:
-        stream = new_stream(buffer, self.room.capacity, self.state, self._pipeline.aligned)
+        stream = new_stream(buffer, self.sizes.capacity, self.state, self._pipeline.aligned)
         return stream._replace(size=self._buffer(1, torch.int64))
 
     def _add_stages(self, program: Program) -> Stream:
         """Rewrites go back and forth between two streams, and end in the one that is not in a pool."""
-        stages = program.long_run_stages if self.room.long_runs == "share" else program.stages
+        stages = program.long_run_stages if self.sizes.long_runs == "share" else program.stages
         aligned = self._pipeline.aligned
         rewrites = sum(isinstance(tables, Rewrite) for tables in stages)
-        codes = self._first.take(self.room.capacity, torch.int16)
+        codes = self._first.take(self.sizes.capacity, torch.int16)
         pair = [self._new_stream(self._buffer)]
         if rewrites:
             pair.append(self._new_stream(self._buffer if aligned else self._first.take))
@@ -194,15 +194,15 @@ class Workspace:
         return stream
 
     def _add_matcher(self, matcher: Matcher, stream: Stream, codes: torch.Tensor) -> None:
-        backward, forward = self._new_relay(matcher.backward), self._new_relay(matcher.forward)
+        backward, forward = self._new_carries(matcher.backward), self._new_carries(matcher.forward)
         if matcher.backward.states > 1:
-            self._add(self._tiles, match.relay_backward, matcher, stream, backward)
+            self._add(self._tiles, match.carry_backward, matcher, stream, backward)
         self._add(self._tiles, match.match_backward, matcher, stream, backward, codes, forward)
         self._add(self._tiles, match.match_forward, matcher, stream, codes, forward)
 
-    def _new_relay(self, scanner: Scanner) -> match.Relay:
-        stretches = self.room.capacity // STRETCH
-        return match.Relay(
+    def _new_carries(self, scanner: Scanner) -> match.Carries:
+        stretches = self.sizes.capacity // STRETCH
+        return match.Carries(
             self._buffer(stretches, torch.int32), self._buffer(stretches * scanner.states, torch.int16)
         )
 
@@ -213,8 +213,8 @@ class Workspace:
             pool.take(2 * capacity // STRIP, torch.int64),
             pool.take(capacity // SHARE, torch.int32),
         )
-        reports = rewrite.reports_long_runs and self.room.long_runs == "report"
-        strips = Strips(notes, starts, per_warp, PATIENCE if reports else capacity)
+        reports = rewrite.reports_long_runs and self.sizes.long_runs == "report"
+        strips = Strips(notes, starts, per_warp, LONG_RUN_BYTES if reports else capacity)
         threads = capacity // (SHARE * per_warp)
         self._add(threads, count_rewrite, rewrite.rule, rewrite.survey, source, strips, sums)
         self._add(threads, write_rewrite, rewrite.rule, rewrite.survey, source, target, strips, sums)
@@ -228,16 +228,16 @@ class Workspace:
         return new_scratch(self._buffer, 1)._replace(ids=ids, ends=ends)
 
     def _add_model(self, program: Program, stream: Stream, samples: bool) -> Slots:
-        pipeline, capacity, cells = self._pipeline, stream.capacity, self.room.arena
+        pipeline, capacity, cells = self._pipeline, stream.capacity, self.sizes.arena
         model = (
             pipeline.sampling_model(self.random, self._buffer, cells) if samples else pipeline.model.tables
         )
-        has_doubts = pipeline.has_running_sum and not samples
+        has_provisional = pipeline.has_running_sum and not samples
         slots = Slots(
             ids=self._first.afresh().take(capacity, torch.int32),
             spans=pipeline.spans(self._buffer(SPAN_WORDS * capacity if stream.aligned else 1, torch.int32)),
-            doubtful=self._buffer(capacity if has_doubts else 1, torch.uint8),
-            has_doubts=has_doubts,
+            provisional=self._buffer(capacity if has_provisional else 1, torch.uint8),
+            has_provisional=has_provisional,
         )
         # Where the device has warps to spare, every Unigram miss gets one.
         has_lattices, is_small = (
@@ -271,6 +271,6 @@ class Workspace:
             self._add(threads, encode_long, model, stream, slots, queues, windows, arena, threads)
         if margin:
             self._add(seams, mend_seams, model, stream, slots, queues, windows, arena)
-        if has_doubts:
+        if has_provisional:
             self._add(self._tiles, follow_sums, model, stream, slots, has_edge, arena)
         return slots

@@ -144,9 +144,9 @@ def test_room_that_earlier_text_suggests_holds_the_slice_and_is_within_the_limit
     """A few rows of a large buffer teach a growth near zero, and ﷺ a large one."""
     runner = on("simulated", trained.load("t5"))._encoder.backend.plain
     runner._growth = runner._arena_share = learnt
-    assert length <= runner.room_for(length, 1).capacity <= MAX_STREAM_BYTES
+    assert length <= runner.sizes_for(length, 1).capacity <= MAX_STREAM_BYTES
     with pytest.raises(GputokError, match="Split the row"):
-        runner.room_for(MAX_STREAM_BYTES + 1, 1)
+        runner.sizes_for(MAX_STREAM_BYTES + 1, 1)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "spm bpe", "bert"])

@@ -35,7 +35,7 @@ AWKWARD = [
         CUDA,
     ]
 )
-def twin(request):
+def placed(request):
     """Puts a tokenizer on the simulator, whose lanes meet again in one of three ways; or on a GPU."""
     if request.param == "cuda":
         return lambda tok, seed=0: on("cuda", tok)
@@ -56,8 +56,8 @@ def ids_of(family, texts):
 
 
 @pytest.mark.parametrize("family", trained.FAMILIES)
-def test_streams_of_every_length_near_a_boundary(twin, family):
-    tok = twin(trained.load(family), seed=len(family))
+def test_streams_of_every_length_near_a_boundary(placed, family):
+    tok = placed(trained.load(family), seed=len(family))
     for size in (0, *(boundary + shift for boundary in BOUNDARIES for shift in (-3, -2, -1))):
         texts = [filler(size, size)]  # With its two ROW bytes it ends just before, at and after the boundary.
         assert_rows(texts, tok.encode_batch(texts, **bare(family)).tolist(), ids_of(family, texts))
@@ -69,29 +69,29 @@ def bare(family):
 
 @pytest.mark.parametrize("seed", seeds(2))
 @pytest.mark.parametrize("family", trained.FAMILIES)
-def test_awkward_text_across_boundaries(twin, family, seed):
+def test_awkward_text_across_boundaries(placed, family, seed):
     rng, rows, used = random.Random(seed), [], 0
     for number in range(1, 33):  # Each row has something awkward astride a multiple of 128 bytes.
         awkward = rng.choice(AWKWARD)
         before = 128 * number - used - 1 - rng.randint(0, len(awkward.encode()))
         rows.append(filler(before, number) + awkward + rng.choice(["", "x", " y"]))
         used += len(rows[-1].encode()) + 1
-    tok = twin(trained.load(family), seed)
+    tok = placed(trained.load(family), seed)
     assert_rows(rows, tok.encode_batch(rows, **bare(family)).tolist(), ids_of(family, rows))
 
 
 @pytest.mark.parametrize("family", trained.FAMILIES)
-def test_pieces_at_the_edge_of_each_size_class(twin, family):
+def test_pieces_at_the_edge_of_each_size_class(placed, family):
     pick = random.Random(0).choices
     texts = ["".join(pick("theand", k=size + shift)) for size in CLASSES for shift in (-1, 0, 1)] + [""] * 40
     check = assert_like_sentencepiece if family.startswith("spm") else assert_like_tokenizers
-    check(twin(trained.load(family)), trained.reference(family), texts)
+    check(placed(trained.load(family)), trained.reference(family), texts)
 
 
 @pytest.mark.parametrize("family", trained.FAMILIES)
-def test_tricky_texts(twin, family):
+def test_tricky_texts(placed, family):
     check = assert_like_sentencepiece if family.startswith("spm") else assert_like_tokenizers
-    check(twin(trained.load(family)), trained.reference(family), [text[:300] for text in TRICKY])
+    check(placed(trained.load(family)), trained.reference(family), [text[:300] for text in TRICKY])
 
 
 NORMALIZERS = {
