@@ -114,7 +114,7 @@ def _clear_slots(slots: Slots, first: int, lane: int) -> None:
 def _place_known(
     pieces: PieceTable, most_ids: int, stream: Stream, slots: Slots, at: int, size: int, most_slots: int
 ) -> bool:
-    """Fills the slots of whatever starts at an edge, unless it needs the model or more than `most_slots` slots."""
+    """Fills the slots of whatever starts at an edge, unless it needs the model, or over `most_slots`."""
     mark = stream.marks[at]
     low, high = pieces.key(stream.text, at, size)
     if mark & SKIP:
