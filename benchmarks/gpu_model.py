@@ -45,6 +45,7 @@ from benchmarks.ptx import assemble, find_ptxas
 from benchmarks.report import Table
 from gputok import Text, Tokenizer
 from gputok.backends.cuda.backend import SLICE_WEIGHT
+from gputok.compile.schedule import Mode
 from tools import ptxsim
 from tools.simulated_gpu import Event, module_of, simulated, tensors_in
 
@@ -170,7 +171,7 @@ def sampled(tok, sample, **options):
     slices = math.ceil(LARGE * weight / size / SLICE_WEIGHT)
     backend.slice_weight = -(-weight // slices)
     costs, result = costs_of(tok, lambda: tok.encode_batch(text, dtype=torch.int32, **options))
-    scratch_bytes = backend.plain.idle[-1][1].scratch_bytes if not options else 0
+    scratch_bytes = backend.runner(Mode()).idle[-1][1].scratch_bytes if not options else 0
     return Sampled(costs, size, slices, result, round(scratch_bytes / (size / slices), 1))
 
 

@@ -10,19 +10,19 @@ from gputok.backends.cpu.collate import CpuCollator
 from gputok.backends.cpu.decode import CpuDecodeDriver
 from gputok.backends.cpu.program import Launcher
 from gputok.backends.cuda import checks
-from gputok.backends.cuda.absent import AbsentGpu
 from gputok.backends.cuda.backend import CudaBackend
 from gputok.backends.cuda.collate import CudaCollator
 from gputok.backends.cuda.decode import CudaDecodeDriver
 from gputok.backends.cuda.gpu import Gpu, gpu_at
+from gputok.backends.cuda.runner import builds_for
 from gputok.backends.decoding import DecodeDriver
 from gputok.backends.interface import Backend, Collator
-from gputok.backends.request import Request
-from gputok.compile.compiled import Compiled
+from gputok.compile.pipeline import Pipeline
+from gputok.compile.schedule import Mode
 from gputok.errors import DeviceError, InvalidValueError
 from gputok.structures.tensors import CPU
 
-passes_check = checks.passes
+passes_check, cuda_kernels = checks.passes, builds_for
 _CPU_DECODING = CpuDecodeDriver()
 
 
@@ -74,10 +74,10 @@ def decode_driver_for(backend: Backend | None) -> DecodeDriver:
     return CudaDecodeDriver(backend, _CPU_DECODING) if isinstance(backend, CudaBackend) else _CPU_DECODING
 
 
-def backend_for(compiled: Compiled, device: torch.device) -> Backend:
+def backend_for(pipeline: Pipeline, device: torch.device) -> Backend:
     """If the GPU fails its check, warns and uses the CPU; unless GPUTOK_REQUIRE_CUDA is set."""
-    host = CpuBackend(compiled)
-    if (gpu := gpu_for(device)) and (backend := CudaBackend(gpu, host)).passes_check(Request()):
+    host = CpuBackend(pipeline)
+    if (gpu := gpu_for(device)) and (backend := CudaBackend(gpu, host)).passes_check(Mode()):
         return backend
     return host
 
@@ -99,10 +99,3 @@ def background_work(device: torch.device) -> contextlib.AbstractContextManager[N
         if _runs_ptx(device):
             return gpu_at(device).in_background()
     return torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else contextlib.nullcontext()
-
-
-def absent_gpu_backend(host: Backend) -> Backend:
-    """A CUDA back end with no GPU behind it, whose every call, however small, just compiles its PTX."""
-    backend = CudaBackend(AbsentGpu(), host, is_checked=False)
-    backend.host_weight = 0
-    return backend

@@ -45,10 +45,11 @@ class Request(NamedTuple):
     def mode(self) -> Mode:
         return _MODES[self.sampling is not None][self.offsets or self.word_ids]
 
-    def columns_of(self, positions: Positions) -> Columns:
+    def columns_of(self, positions: Positions, trims: bool) -> Columns:
         """Those that it asks for."""
-        trims = self.offsets and len(positions.blanks) == len(positions.offsets)
-        wanted = zip((OFFSETS, WORD_IDS, BLANKS), positions, (self.offsets, self.word_ids, trims))
+        wanted = zip(
+            (OFFSETS, WORD_IDS, BLANKS), positions, (self.offsets, self.word_ids, self.offsets and trims)
+        )
         return {name: values for name, values, is_wanted in wanted if is_wanted}
 
 

@@ -11,6 +11,7 @@ from gputok.models.piece_table import PieceTable
 from gputok.runtime.signature import named_tensors
 from gputok.stages.added import AddedTokens, Finder
 from gputok.stages.fragments import Fragmenter
+from gputok.stages.long_runs import SortMarks
 from gputok.stages.match import Matcher
 from gputok.stages.match_pairs import PairMatcher
 from gputok.stages.positions import Blanks
@@ -48,7 +49,7 @@ class IndexWords(NamedTuple):
     unused: int = 0  # A kernel's argument needs a field.
 
 
-Work: TypeAlias = Finder | Matcher | PairMatcher | Fragmenter | Rewrite | IndexWords
+Work: TypeAlias = Finder | Matcher | PairMatcher | Fragmenter | Rewrite | IndexWords | SortMarks
 
 
 class Stage(NamedTuple):

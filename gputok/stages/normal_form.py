@@ -138,7 +138,8 @@ class NormalForm(NamedTuple):
                 turn += utf8.char_size(source.text[turn])
             origin, turn = turn if k == 0 else origin, turn + utf8.char_size(source.text[turn])
         word, size = utf8.encode(code)
-        return job.put(out, word, size, source.marks[origin] & ALIGNMENT, origin), turn
+        inserted = INSERTED if self.is_decomposed and not originals else 0  # A sort may follow.
+        return job.put(out, word, size, (source.marks[origin] & ALIGNMENT) | inserted, origin), turn
 
     @device
     def is_original(self, source: Stream, cursor: int) -> bool:

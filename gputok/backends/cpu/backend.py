@@ -188,7 +188,8 @@ class CpuBackend(Backend):
         except BaseException:
             self._idle.append(worker)
             raise
-        columns = request.columns_of(space.positions) if mode.positions else NO_COLUMNS
+        blanks = space.schedule.blanks
+        columns = request.columns_of(space.positions, bool(blanks.size)) if blanks else NO_COLUMNS
         release = functools.partial(self._idle.append, worker)
         output = space.output
         return Tokens(

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from gputok.backends.cuda.state import MODE
 from gputok.backends.cuda.tiles import TILE, byte_of
 from gputok.runtime.kernel import Kernel
-from gputok.runtime.language import I32, U8, device, low_bits, lowest_bit, without_lowest_bit
+from gputok.runtime.language import U8, device, low_bits, lowest_bit, without_lowest_bit
 from gputok.runtime.warp import load_vector, relaxed
-from gputok.stages.added import Finder, take_tokens
+from gputok.stages.added import Extents, Finder, take_tokens
 from gputok.stages.stream import Stream
 from gputok.structures.key_index import MISSING
 
@@ -27,7 +27,7 @@ class ByteSearch(NamedTuple):
 
 
 @Kernel
-def find_added(item: int, finder: Finder, stream: Stream, extents: I32) -> None:
+def find_added(item: int, finder: Finder, stream: Stream, extents: Extents) -> None:
     tile, length = item * TILE, stream.length()
     if tile >= length:
         return
@@ -38,7 +38,7 @@ def find_added(item: int, finder: Finder, stream: Stream, extents: I32) -> None:
     # Other threads mark their tokens meanwhile. The rule takes those marks for plain text.
     marks = relaxed(stream.marks)
     view = Stream(
-        stream.text, marks, stream.origin, stream.size, stream.state, stream.capacity, stream.aligned
+        stream.text, marks, stream.origin, stream.size, stream.state, stream.capacity, stream.has_origins
     )
     while candidates:
         at, candidates = tile + lowest_bit(candidates), without_lowest_bit(candidates)

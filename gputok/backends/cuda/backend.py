@@ -8,21 +8,24 @@ from itertools import accumulate, pairwise
 
 import torch
 
-from gputok.backends.chunks import Chunk, divide, whole
+from gputok.backends.chunks import Chunk, Numbering, divide, whole
 from gputok.backends.cuda import checks
 from gputok.backends.cuda.collate import CudaCollator
 from gputok.backends.cuda.gpu import Gpu
 from gputok.backends.cuda.load import find_slices
-from gputok.backends.cuda.program import build_program
-from gputok.backends.cuda.runner import Runner, Slice
+from gputok.backends.cuda.program import Programs
+from gputok.backends.cuda.runner import Runner, Slice, builds_for
 from gputok.backends.interface import Backend, Source
 from gputok.backends.layout import Matrix
 from gputok.backends.request import BadText, Frame, Joined, Padding, Request, Tokens
+from gputok.compile.schedule import Mode, Schedule
 from gputok.errors import DeviceError, InvalidValueError
 from gputok.inputs import containers
 from gputok.inputs.packing import pack_rows, pack_short_strings
 from gputok.inputs.rows import HostRows, rows_of_strings
 from gputok.inputs.text import Text, TrustedText
+from gputok.runtime.kernel import Kernel
+from gputok.runtime.signature import Signature
 
 # These sizes come from the GPU model, and have not been tuned on a GPU.
 SLICE_WEIGHT = 1 << 25  # Bytes of a text on the device that one run takes.
@@ -31,6 +34,8 @@ CHUNK_WEIGHT = 1 << 24  # Characters of strings, each of which may be several by
 # CPU's kernels encodes 50,000 characters meanwhile, and two threads twice that.
 HOST_WEIGHT = 1 << 16
 _UNSYNCED_WEIGHT = 1 << 22
+_SAMPLING_SHARE = 8  # Samples take so many times smaller runs, since every piece needs the arena.
+_IDS = Mode()
 # So many strings, each under so many characters on average, are packed whole and then cut on the device.
 _MANY_ROWS, _SHORT_ROW = range(1 << 17, 1 << 22), 1 << 7
 
@@ -40,37 +45,38 @@ class CudaBackend(Backend):
 
     def __init__(self, gpu: Gpu, host: Backend, is_checked: bool = True) -> None:
         """`host` has the same tables. It takes small batches of strings, and all if a check fails."""
-        self.gpu, self.device, self._host, self.compiled = gpu, gpu.device, host, host.compiled
+        self.gpu, self.device, self._host, self.pipeline = gpu, gpu.device, host, host.pipeline
         self.slice_weight, self.chunk_weight, self.host_weight = SLICE_WEIGHT, CHUNK_WEIGHT, HOST_WEIGHT
         self.collator, self.process = CudaCollator(gpu), os.getpid()
-        self._programs = functools.cache(
-            lambda aligned: build_program(gpu, host.compiled.aligned if aligned else host.compiled.plain)
-        )
-        self._runners: dict[bool, Runner] = {}
-        self._passed: set[checks.Case] | None = set() if is_checked else None
+        self._programs = Programs(host.pipeline, gpu.tables)
+        self._runners: dict[Mode, Runner] = {}
+        self._passed: set[Mode] | None = set() if is_checked else None
         self._has_failed = False
-        self.pipeline = self.plain.pipeline
 
-    @functools.cached_property
-    def plain(self) -> Runner:
-        return self._runner(Request())
+    def schedule(self, mode: Mode) -> Schedule:
+        return self._programs[mode].schedule
 
-    def passes_check(self, request: Request, long_runs: bool = False) -> bool:
-        """Whether the kernels for such a request can be used. The first time, it runs them on a sample."""
-        if self._passed is not None and not self._has_failed:
-            case = checks.case_of(request, long_runs)
-            if case not in self._passed:
-                found = functools.partial(checks.encodings, self._unchecked(), case)
-                expected = functools.partial(checks.encodings, self._host, case)
-                self._has_failed |= not checks.passes(self.gpu, found, expected)
-                self._passed.add(case)
+    def kernels(self, mode: Mode) -> Iterator[tuple[Kernel, Signature]]:
+        return builds_for(self.pipeline, mode)
+
+    def runner(self, mode: Mode) -> Runner:
+        return self._runners.get(mode) or self._runners.setdefault(
+            mode, Runner(self.gpu, self._programs, mode)
+        )
+
+    def passes_check(self, mode: Mode) -> bool:
+        """Whether a mode's kernels can be used. The first time, it runs them on a sample."""
+        if self._passed is not None and not self._has_failed and mode not in self._passed:
+            found = functools.partial(checks.encodings, self._unchecked(), mode)
+            expected = functools.partial(checks.encodings, self._host, mode)
+            self._has_failed |= not checks.passes(self.gpu, found, expected)
+            self._passed.add(mode)
         return not self._has_failed
 
     def _unchecked(self) -> "CudaBackend":
         """One with the same tables, but with its own workspaces and its own idea of how text grows."""
         other = copy.copy(self)
         other._passed, other._runners, other.slice_weight = None, {}, checks.SLICE_WEIGHT
-        other.plain = other._runner(Request())
         return other
 
     def check_process(self) -> None:
@@ -83,7 +89,7 @@ class CudaBackend(Backend):
 
     def runner_for(self, *batches: object, request: Request = Request()) -> Backend:  # noqa: B008
         self.check_process()
-        return self._host if self._are_small(batches) or not self.passes_check(request) else self
+        return self._host if self._are_small(batches) or not self.passes_check(request.mode) else self
 
     def _are_small(self, batches: Sequence[object]) -> bool:
         """Whether they are strings with fewer characters than `host_weight`. It stops counting there."""
@@ -150,35 +156,31 @@ class CudaBackend(Backend):
     ) -> tuple[Matrix, torch.Tensor]:
         """If it `asserts`, bad input fails an assertion on the device, and the status means nothing."""
         whole_text = Slice(text.data, text.offsets, text.data.numel())
-        return self.plain.run_padded(whole_text, specials, frame, padding, asserts)
+        return self.runner(_IDS).run_padded(whole_text, specials, frame, padding, asserts)
 
     def encode_in_parts(self, source: Source, request: Request, frame: Frame, dtype: torch.dtype) -> Joined:
         if isinstance(source, HostRows):
             rows, runs = source.size, self._encode_chunks(source, request, frame)
         else:
             rows, runs = len(source), self._encode_slices(source, request, frame)
-        offsets, ids, locations, row, size = self.gpu.empty(rows + 1, torch.int64), [], [], 0, 0
-        for tokens, own_frame, opens in runs:
-            row -= not opens
+        offsets, parts, numbering, row, size = self.gpu.empty(rows + 1, torch.int64), [], Numbering(), 0, 0
+        for tokens, own_frame, chunk in runs:
             with tokens:
-                ids.append(self.collator.join_part(tokens, own_frame, dtype, offsets[row:], size))
-            locations += [] if tokens.locations is None else [tokens.locations]
-            row, size = row + tokens.rows, size + len(ids[-1])
-        return Joined(_joined(ids), offsets, _joined(locations) if locations else None)
-
-    def _runner(self, request: Request) -> Runner:
-        aligned = request.is_aligned
-        if aligned not in self._runners:
-            blanks = self.compiled.blanks if aligned else None
-            self._runners[aligned] = Runner(self.gpu, self._programs(aligned), blanks)
-        return self._runners[aligned]
+                shifts = numbering.shifts(chunk, tokens, own_frame) if chunk else {}
+                row -= bool(chunk and not chunk.opens)
+                parts.append(self.collator.join_part(tokens, own_frame, dtype, offsets[row:], size, shifts))
+            row, size = row + tokens.rows, size + len(parts[-1].ids)
+        columns = {name: _joined([part.columns[name] for part in parts]) for name in parts[0].columns}
+        return Joined(_joined([part.ids for part in parts]), offsets, columns)
 
     def _run(self, text: Slice, request: Request, meanwhile: Callable[[], None] | None = None) -> Tokens:
-        can_share = functools.partial(self.passes_check, request, long_runs=True)
-        return self._runner(request).run(text, request, can_share, meanwhile)
+        mode = request.mode
+        return self.runner(mode).run(
+            text, request, lambda: self.passes_check(mode._replace(shares_long_runs=True)), meanwhile
+        )
 
     def _limit(self, weight: int, request: Request) -> int:
-        return max(weight // 8, 1) if request.is_aligned else weight
+        return weight if request.sampling is None else max(weight // _SAMPLING_SHARE, 1)
 
     def _whole_slice(self, text: Text) -> Slice:
         trusted = text.trusted.to(self.device) if isinstance(text, TrustedText) else None
@@ -186,7 +188,7 @@ class CudaBackend(Backend):
 
     def _encode_slices(
         self, text: Text, request: Request, frame: Frame
-    ) -> Iterator[tuple[Tokens, Frame, bool]]:
+    ) -> Iterator[tuple[Tokens, Frame, Chunk | None]]:
         """Slices are whole rows, and all about one size, so that they share a workspace."""
         everything, weight = self._whole_slice(text), self._limit(self.slice_weight, request)
         most = everything.length // weight + 1
@@ -201,18 +203,18 @@ class CudaBackend(Backend):
         for (first, start), (stop, end) in pairwise(bounds * 2 if len(bounds) == 1 else bounds):
             offsets, position = everything.offsets[first : stop + 1], start - bounds[0][1] + first
             part = everything._replace(offsets=offsets, size=end - start, position=position)
-            yield self._run(part, request), frame, True
+            yield self._run(part, request), frame, None
 
     def _encode_chunks(
         self, rows: HostRows, request: Request, frame: Frame
-    ) -> Iterator[tuple[Tokens, Frame, bool]]:
+    ) -> Iterator[tuple[Tokens, Frame, Chunk | None]]:
         """Each chunk is packed and sent while the device works on the one before."""
         count = -(-rows.weight // self._limit(self.chunk_weight, request)) or 1
         chunks = list(divide(self, rows, rows.weight // count + 1, request, frame)) or [whole(rows)]
         frames, uploads = [chunk.own_frame(frame, self) for chunk in chunks], [self._start_upload(chunks[0])]
         for k, chunk in enumerate(chunks):
             send_next = functools.partial(uploads.extend, map(self._start_upload, chunks[k + 1 : k + 2]))
-            yield self._run(uploads.pop()(), request, send_next), frames[k], chunk.opens
+            yield self._run(uploads.pop()(), request, send_next), frames[k], chunk
 
     def _start_upload(self, chunk: Chunk) -> Callable[[], Slice]:
         packed = pack_rows(chunk.rows, self.gpu.pinned, chunk.first, chunk.stop)
@@ -222,7 +224,7 @@ class CudaBackend(Backend):
 
         def uploaded() -> Slice:
             data, offsets = finish()
-            return Slice(data, offsets, size, chunk.position())
+            return Slice(data, offsets, size, chunk.position(), None, chunk.closes)
 
         return uploaded
 

@@ -2,17 +2,17 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import product, zip_longest
-from typing import NamedTuple
 
 import torch
 
 from gputok.backends.cuda.gpu import Gpu
-from gputok.backends.cuda.long_runs import LONG_RUN_BYTES
+from gputok.backends.cuda.rewrite import LONG_RUN_BYTES
 from gputok.backends.cuda.workspace import FILLS_THE_DEVICE
 from gputok.backends.interface import Backend, Collator
-from gputok.backends.request import Frame, Padding, Request, Tokens
+from gputok.backends.request import OFFSETS, Frame, Padding, Request, Tokens
+from gputok.compile.schedule import Mode
 from gputok.errors import DeviceError
 from gputok.inputs.text import Text
 from gputok.spec import FIRST_TEXT, Slot
@@ -25,18 +25,6 @@ _LONG_RUNS = ["a" + "\u0301\u0323" * LONG_RUN_BYTES, "a" + " " * 2 * LONG_RUN_BY
 SLICE_WEIGHT = 2000  # So that the sample is cut.
 _DTYPES = torch.int32, torch.int64
 _FRAME = Frame((Slot(7), Slot(FIRST_TEXT, 1)), limit=40)
-
-
-class Case(NamedTuple):
-    """Calls that launch the same kernels."""
-
-    request: Request
-    long_runs: bool
-
-
-def case_of(request: Request, long_runs: bool) -> Case:
-    sampling = None if request.sampling is None else 0.25
-    return Case(Request(offsets=request.locates, word_ids=request.locates, sampling=sampling), long_runs)
 
 
 def passes(gpu: Gpu, found: Callable[[], object], expected: Callable[[], object]) -> bool:
@@ -79,6 +67,8 @@ def _listed(results: object) -> Iterator[object]:
 def _plain(value: object) -> object:
     if isinstance(value, torch.Tensor):
         return value.tolist()
+    if isinstance(value, Mapping):
+        return {name: _plain(part) for name, part in value.items()}
     return [_plain(part) for part in value] if isinstance(value, tuple | list) else value
 
 
@@ -88,23 +78,27 @@ def layouts(collator: Collator) -> Iterator[object]:
     size, offsets = int(offsets[-1]), offsets.to(collator.device)
     for given, dtype in product(_DTYPES, _DTYPES):
         ids = torch.arange(size, dtype=given, device=collator.device)
-        tokens = Tokens(ids, offsets, offsets[1:], len(offsets) - 1)
-        yield collator.pad(tokens, _FRAME, Padding(48, 3, True, True, dtype))
-        if given == torch.int32:
-            yield collator.measure(tokens, _FRAME)
-            yield collator.join(tokens, _FRAME, dtype)
+        tokens = Tokens(
+            ids, offsets, offsets[1:], len(offsets) - 1, None, {OFFSETS: ids.repeat(2).view(-1, 2)}
+        )
+        padding = Padding(48, 3, True, True, dtype)
+        yield collator.measure(tokens, _FRAME)
+        yield collator.join(tokens, _FRAME, dtype)
+        yield collator.pad(tokens, _FRAME, padding), collator.pad_column(tokens, _FRAME, padding, OFFSETS)
 
 
-def encodings(backend: Backend, case: Case) -> Iterator[object]:
-    """The results of every kernel that a case can launch."""
-    request, on_cpu = case.request, Text.from_strings(_LONG_RUNS if case.long_runs else _SAMPLE)
+def encodings(backend: Backend, mode: Mode) -> Iterator[object]:
+    """The results of every kernel that a mode can launch."""
+    sampling = 0.25 if mode.output == "samples" else None
+    request = Request(offsets=mode.positions, word_ids=mode.positions, sampling=sampling)
+    on_cpu = Text.from_strings(_LONG_RUNS if mode.shares_long_runs else _SAMPLE)
     # Bytes that belong to no row make the kernels divide their work as they would for a large text.
     large = Text(torch.cat([on_cpu.data, on_cpu.data.new_zeros(FILLS_THE_DEVICE)]), on_cpu.offsets)
     text = on_cpu.to(backend.device)
     for each in (text, text, large.to(backend.device)):  # The second run replays a graph.
         with backend.encode(backend.source_of(each), request) as tokens:
             yield backend.collator.join(tokens, Frame(), torch.int32)
-    if case == Case(Request(), False):
+    if mode == Mode():
         yield backend.encode_in_parts(backend.source_of(text), request, Frame(_FRAME.slots), torch.int64)
         for dtype in _DTYPES:
             yield backend.encode_padded(text, request.specials, _FRAME, Padding(48, 3, False, True, dtype))

@@ -1,6 +1,6 @@
 """Marks the starts of fragments on CUDA. A thread takes the characters that start in its tile."""
 
-from gputok.backends.cuda.tiles import TILE, bytes_with, marks_of
+from gputok.backends.cuda.tiles import TILE, bytes_with, char_starts, marks_of
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import choose, lowest_bit, without_lowest_bit
 from gputok.runtime.warp import load_vector, store_vector
@@ -15,9 +15,7 @@ def cut_fragments(item: int, fragmenter: Fragmenter, stream: Stream) -> None:
     if at >= stream.length():
         return
     (low, high), (low_marks, high_marks) = load_vector(stream.text, at), marks_of(stream, at)
-    chars = bytes_with(~low | (low << 1), ~high | (high << 1), 0x80) & ~bytes_with(
-        low_marks, high_marks, SKIP
-    )
+    chars = char_starts(low, high) & ~bytes_with(low_marks, high_marks, SKIP)
     before = utf8.char_word(stream.text, utf8.char_start(stream.text, max(at - 1, 0)))[0]
     while chars:
         k, chars = lowest_bit(chars), without_lowest_bit(chars)

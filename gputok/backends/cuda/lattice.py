@@ -142,6 +142,6 @@ def encode_lattices(
                     count = model.encode(stream, start, stop, scratch, base)
                 else:
                     count = model.best_path(stream.text, start, stop, scratch, base, chars)
-                slots.place(stream, start, scratch, base, count)
+                slots.place(start, scratch, base, count)
             warp_barrier()
         task -= tasks

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gputok.backends.cuda.state import MODE, PEAK, ROWS
-from gputok.backends.cuda.tiles import THREADS, TILE
+from gputok.backends.cuda.tiles import STRETCH, THREADS, TILE
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import (
     EACH_BYTE,
@@ -16,9 +16,10 @@ from gputok.runtime.language import (
     wrapping_add,
     wrapping_mul,
 )
-from gputok.runtime.warp import atomic_max, relaxed, store_vector
+from gputok.runtime.warp import WARP, atomic_max, relaxed, store_vector
 from gputok.stages import utf8
 from gputok.stages.stream import (
+    EXTENTS,
     INVALID_OFFSETS,
     INVALID_TEXT,
     ORIGIN,
@@ -82,7 +83,7 @@ def start_run(item: int, rows: TextRows, stream: Stream, counters: I64, count: i
         counters[word] = 0
     if item == 0:
         length = rows.marker(rows.last) + 1 if rows.is_sound(rows.last) else 0
-        stream.state[STATUS] = 0 if length else INVALID_OFFSETS
+        stream.state[STATUS], stream.state[EXTENTS] = 0 if length else INVALID_OFFSETS, 0
         stream.state[MODE], stream.state[ROWS], stream.state[PEAK] = rows.specials, rows.last, length
         stream.set_length(length)
 
@@ -95,6 +96,10 @@ def load_text(item: int, rows: TextRows, stream: Stream) -> None:
     for row in range(item, rows.last + 1 if length else 0, -(-stream.capacity // TILE)):
         if not rows.is_sound(row):
             _fail(stream, INVALID_OFFSETS)
+    if stream.has_origins and (at & -STRETCH) < length:
+        for part in range(0, STRETCH, 4 * WARP):  # Neighbouring lanes write neighbouring words.
+            first = (at & -STRETCH) + part + 4 * (item & (WARP - 1))
+            store_vector(stream.origin, first, ((first + 1) << 32) | first, ((first + 3) << 32) | (first + 2))
     if at >= length:
         return
     row = rows.row_at(max(at - _BEHIND, 0))
@@ -107,8 +112,6 @@ def load_text(item: int, rows: TextRows, stream: Stream) -> None:
         is_valid = _load_across_rows(rows, row, stream, at)
     if not is_valid:
         _fail(stream, INVALID_TEXT)
-    for position in range(at, min(at + TILE, length) if stream.aligned else at):
-        stream.origin[position] = position
 
 
 @device

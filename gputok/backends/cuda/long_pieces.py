@@ -12,13 +12,13 @@ tokens is right when each neighbouring pair is, so if the two windows at a seam 
 that covers it, they can be joined there. If they do not, one thread merges the piece again, whole.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gputok.backends.cuda.queues import LARGEST_CLASS, Queues
 from gputok.backends.cuda.slots import EMPTY, Slots
 from gputok.backends.cuda.state import ARENA_USED, ARENA_USED_AGAIN, SIZE_CLASSES
 from gputok.backends.cuda.tiles import next_edge
-from gputok.models.model import Scratch
+from gputok.models.model import Model, Scratch
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import I64, U8, atomic_add, device, load_word
 from gputok.runtime.warp import relaxed
@@ -61,7 +61,7 @@ class Windows(NamedTuple):
 
     @device
     def encode_from(
-        self, model: Any, stream: Stream, start: int, seam: int, arena: Arena, slots: Slots
+        self, model: Model, stream: Stream, start: int, seam: int, arena: Arena, slots: Slots
     ) -> None:
         """Encodes a piece from its `start`, or from a `seam`, to its end or to the next seam."""
         margin, first, scratch = self.margin, start, arena.scratch
@@ -79,7 +79,7 @@ class Windows(NamedTuple):
             low = self.cover(scratch, base, start, seam, 1)
         if stop == reach:
             count = self.cover(scratch, base, start, following, 0) - base
-        slots.place(stream, first, scratch, low, count - (low - base))
+        slots.place(first, scratch, low, count - (low - base))
 
     @device
     def cover(self, scratch: Scratch, at: int, start: int, seam: int, side: int) -> int:
@@ -90,7 +90,7 @@ class Windows(NamedTuple):
         return at
 
     @device
-    def in_step(self, model: Any, stream: Stream, start: int, scratch: Scratch, base: int) -> int:
+    def in_step(self, model: Model, stream: Stream, start: int, scratch: Scratch, base: int) -> int:
         """Where a window should start, at or after `start`, to agree with the one before.
 
         In a run of one character, tokens repeat from wherever the run began. This finds that
@@ -133,7 +133,7 @@ def _run_start(stream: Stream, at: int, size: int) -> int:
 @Kernel
 def encode_long(
     item: int,
-    model: Any,
+    model: Model,
     stream: Stream,
     slots: Slots,
     queues: Queues,
@@ -161,7 +161,7 @@ def encode_long(
 
 @Kernel
 def mend_seams(
-    item: int, model: Any, stream: Stream, slots: Slots, queues: Queues, windows: Windows, arena: Arena
+    item: int, model: Model, stream: Stream, slots: Slots, queues: Queues, windows: Windows, arena: Arena
 ) -> None:
     """The first seam of a piece at which the windows disagree encodes all of it."""
     if not queues.length(stream.state, SIZE_CLASSES - 1) or stream.state[ARENA_USED] > arena.cells:
@@ -180,6 +180,4 @@ def mend_seams(
     base = arena.take(stream, ARENA_USED_AGAIN, stop - start)
     if base != NO_CELLS:
         slots.erase(start, stop)
-        slots.place(
-            stream, start, arena.scratch, base, model.encode(stream, start, stop, arena.scratch, base)
-        )
+        slots.place(start, arena.scratch, base, model.encode(stream, start, stop, arena.scratch, base))

@@ -8,7 +8,7 @@ from gputok.backends.cuda.queues import LARGEST_CLASS, Queues, queue_start, size
 from gputok.backends.cuda.slots import EMPTY, ROW_SLOT, Slots
 from gputok.backends.cuda.state import MISSES, SIZE_CLASSES
 from gputok.backends.cuda.tiles import STRETCH, THREADS, TILE, WARPS, edges_of
-from gputok.models.piece_table import ENTRY, MAX_IDS, PieceTable, nth_id, unpack_ids
+from gputok.models.piece_table import ENTRY, MAX_IDS, PieceTable, nth_id, unpack_ends, unpack_ids
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import (
     I32,
@@ -31,6 +31,7 @@ from gputok.runtime.warp import (
     warp_barrier,
     warp_prefix,
 )
+from gputok.stages.added import AddedTokens
 from gputok.stages.stream import ADDED, EVENT, SKIP, START, Stream
 
 _LIST = STRETCH + 1  # A warp's edges, and the first one after its stretch.
@@ -41,9 +42,14 @@ _DONE, _PLACE_BITS, _CLASS_BITS = -1, 9, 4
 
 @Kernel
 def look_up(
-    item: int, pieces: PieceTable, most_ids: int, stream: Stream, slots: Slots, queues: Queues, has_edge: U8
+    item: int,
+    pieces: PieceTable,
+    added: AddedTokens,
+    stream: Stream,
+    slots: Slots,
+    queues: Queues,
+    has_edge: U8,
 ) -> None:
-    """A piece that the table knows as more than `most_ids` tokens counts as a miss."""
     if (item & -THREADS) * TILE >= stream.length():
         return
     thread, lane, first = item & (THREADS - 1), item & (WARP - 1), item // WARP * STRETCH
@@ -63,7 +69,7 @@ def look_up(
         warp_barrier()
         if turn + lane < count:
             edges[cell] = _DONE
-            if not _place_known(pieces, most_ids, stream, slots, first + start, end - start, STRETCH - start):
+            if not _place_known(pieces, added, stream, slots, first + start, end - start, STRETCH - start):
                 slots.ids[first + start], kind = end - start, size_class(end - start)  # Until it is encoded.
                 edges[cell] = (((atomic_add(misses, kind, 1) << _CLASS_BITS) | kind) << _PLACE_BITS) | start
 
@@ -112,31 +118,32 @@ def _clear_slots(slots: Slots, first: int, lane: int) -> None:
 
 @device
 def _place_known(
-    pieces: PieceTable, most_ids: int, stream: Stream, slots: Slots, at: int, size: int, most_slots: int
+    pieces: PieceTable, added: AddedTokens, stream: Stream, slots: Slots, at: int, size: int, most_slots: int
 ) -> bool:
     """Fills the slots of whatever starts at an edge, unless it needs the model, or over `most_slots`."""
     mark = stream.marks[at]
     low, high = pieces.key(stream.text, at, size)
     if mark & SKIP:
         if mark & EVENT:
-            slots.ids[at] = slots.spans.added.id_at(stream, at) if mark & ADDED else ROW_SLOT
-            if stream.aligned:
-                slots.spans.note_added(stream, at, at)
+            slots.put(at, added.id_at(stream, at) if mark & ADDED else ROW_SLOT, at + 1)
         return True
-    count, first, second = _probe(pieces, low, high)
-    if count == 0 or count > min(most_ids, most_slots):
+    third, fourth = _probe(pieces, low, high)
+    count, first, second = unpack_ids(third, fourth)
+    if count == 0 or count > most_slots:
         return False
     for k in range(MAX_IDS):
         if k >= count:
             break
         slots.ids[at + k] = nth_id(first, second, k)
-    if stream.aligned:
-        slots.spans.note(stream, at, nth_id(first, second, 0), at, at + size)
+    if slots.has_ends:
+        first, second = unpack_ends(third, at)
+        for k in range(count):
+            slots.ends[at + k] = nth_id(first, second, k)
     return True
 
 
 @device
-def _probe(pieces: PieceTable, low: int, high: int) -> tuple[int, int, int]:
+def _probe(pieces: PieceTable, low: int, high: int) -> tuple[int, int]:
     """`PieceTable.probe` in few loads: each lane's goes to another line, so a warp's takes 32 turns."""
     entry = pieces.line(low, high)
     key = load_vector(pieces.entries, entry)
@@ -144,5 +151,5 @@ def _probe(pieces: PieceTable, low: int, high: int) -> tuple[int, int, int]:
         entry += ENTRY
         key = load_vector(pieces.entries, entry)
         if key[0] != low or key[1] != high:
-            return 0, 0, 0
-    return unpack_ids(*load_vector(pieces.entries, entry + 2))
+            return 0, 0
+    return load_vector(pieces.entries, entry + 2)

@@ -9,7 +9,7 @@ each, over the end of each stretch. If they all come to one state, that is the s
 Otherwise it notes what the whole stretch does to each state, and those effects are chained.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gputok.backends.cuda.tiles import (
     STRETCH,
@@ -76,7 +76,9 @@ class Carries(NamedTuple):
     effects: I16  # [stretch, state]: the state after a stretch whose exit is unknown.
 
     @device
-    def record(self, scanner: Scanner, symbols: Any, stretch: int, size: int, step: int, lane: int) -> None:
+    def record(
+        self, scanner: Scanner, symbols: TextSymbols | Answers, stretch: int, size: int, step: int, lane: int
+    ) -> None:
         """The whole warp calls this. The stretch has `size` bytes, which are read by `step`."""
         last, reach = stretch * STRETCH + (size - 1 if step > 0 else 0), _FIRST_REACH
         while True:
@@ -109,7 +111,9 @@ class Carries(NamedTuple):
 
 
 @device
-def _run(scanner: Scanner, symbols: Any, state: int, at: int, count: int, step: int, lane: int) -> int:
+def _run(
+    scanner: Scanner, symbols: TextSymbols | Answers, state: int, at: int, count: int, step: int, lane: int
+) -> int:
     """Each lane takes its own state over the same symbols, which the lanes fetch 32 at a time."""
     while count > 0:
         mine = symbols.at(at + lane * step) if lane < count else 0

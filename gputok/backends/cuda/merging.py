@@ -9,11 +9,11 @@ the first and the last of them say where the symbol starts and ends:
 
 from typing import NamedTuple
 
-from gputok.backends.cuda.pairs import PairTable, build_pair_table
+from gputok.backends.cuda.pairs import PairTable
 from gputok.backends.cuda.queues import LARGEST_CLASS
 from gputok.backends.cuda.short_pieces import Team
 from gputok.backends.cuda.slots import Slots
-from gputok.models.bpe import Bpe, PieceAlphabet
+from gputok.models.bpe import Bpe, ByteAlphabet, PieceAlphabet
 from gputok.models.merging import NO_MERGE
 from gputok.models.model import Scratch
 from gputok.runtime.language import choose, device, int32
@@ -42,7 +42,7 @@ _MOST_RANKS = _NO_KEY >> _PLACE_BITS
 
 
 class ThreePlanes(NamedTuple):
-    """For an alphabet that never reads where its symbols end."""
+    """For where the symbols' ends are not wanted, or each symbol is a byte."""
 
     keeps_ends: int = False
 
@@ -129,7 +129,7 @@ class WarpMerger(NamedTuple):
             if token == MISSING:
                 count = self.bpe.alphabet.to_symbols(stream.text, team.start, team.stop, scratch, base)
             else:
-                slots.ids[team.start] = token
+                slots.put(team.start, token, team.stop)
         count = shuffle(count, team.leader)
         cells = Cells(scratch, base, int32(team.leader * _KEYS_PER_LANE), count)
         warp_barrier()
@@ -144,8 +144,10 @@ class WarpMerger(NamedTuple):
                 self.merge_at(cells, best & _PLACE)
         warp_barrier()
         if team.member == 0 and count:
-            count = self.bpe.alphabet.finish(stream.text, team.start, scratch, base, self.gather(cells))
-            slots.place(stream, team.start, scratch, base, count)
+            count = self.bpe.alphabet.finish(
+                stream.text, team.start, scratch, base, self.gather(cells, team.start)
+            )
+            slots.place(team.start, scratch, base, count)
 
     @device
     def rank_pairs(self, cells: Cells, team: Team) -> None:
@@ -183,21 +185,24 @@ class WarpMerger(NamedTuple):
         cells.note(at, right_pair, has_following)
 
     @device
-    def gather(self, cells: Cells) -> int:
+    def gather(self, cells: Cells, start: int) -> int:
         """Moves the live symbols to the front, and returns how many there are."""
         scratch, base, at, out = cells.scratch, cells.base, 0, 0
         while at < cells.length:
             following = cells.following(at)
             scratch.ids[base + out] = cells.id(at)
-            if self.planes.keeps_ends:
-                scratch.ends[base + out] = scratch.ends[base + at]
+            scratch.ends[base + out] = (
+                scratch.ends[base + at] if self.planes.keeps_ends else start + following
+            )
             at, out = following, int32(out + 1)
         return out
 
 
-def build_warp_merger(bpe: Bpe) -> WarpMerger | None:
+def build_warp_merger(bpe: Bpe, pairs: PairTable, has_ends: bool) -> WarpMerger | None:
     """None if a rank would not fit in a key."""
     if bpe.merges.listed()[2].max(initial=0) >= _MOST_RANKS:
         return None
-    planes = FourPlanes() if isinstance(bpe.alphabet, PieceAlphabet) else ThreePlanes()
-    return WarpMerger(bpe, build_pair_table(bpe.merges), planes)
+    keeps_ends = isinstance(bpe.alphabet, PieceAlphabet) or (
+        has_ends and not isinstance(bpe.alphabet, ByteAlphabet)
+    )
+    return WarpMerger(bpe, pairs, FourPlanes() if keeps_ends else ThreePlanes())

@@ -1,25 +1,30 @@
 """Runs a rewriting rule on CUDA, in two launches: one counts the output, and one writes it.
 
-A warp takes strips of 128 bytes. Most rules change little, so the first launch surveys the text
-with the rule's traits, and a strip in which nothing is busy is just copied. In any other strip a
-lane takes four bytes, so that the warp's accesses fall within a line or two of memory, and does
-everything from the first restart among them to the next lane's.
+A warp takes strips of 128 bytes. A strip's own text runs from the first restart in it, which is its
+border, to the next strip's. Most rules change little, so the first launch makes the rule's quick check,
+and a strip in which nothing may change is just copied. In any other strip a lane takes four bytes, so
+that the warp's accesses fall within a line or two of memory, and does everything from the first
+restart among them to the next lane's.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from gputok.backends.cuda.state import LONG_RUN, PEAK
+from gputok.backends.cuda.quick_check import may_change_in_tile
+from gputok.backends.cuda.state import LAGS, LONG_RUN, PEAK
 from gputok.backends.cuda.sums import Sums
-from gputok.backends.cuda.survey import STRIP
-from gputok.backends.cuda.tiles import THREADS, WARPS
+from gputok.backends.cuda.tiles import THREADS, TILE, WARPS
 from gputok.runtime.kernel import Kernel
-from gputok.runtime.language import I32, I64, device
-from gputok.runtime.warp import WARP, load_vector, relaxed, shuffle, store_vector, warp_prefix
-from gputok.stages.rewrite import next_restart, run_rule
-from gputok.stages.stream import Stream
-from gputok.structures.char_table import CharTable
+from gputok.runtime.language import I32, I64, choose, device, int32, low_bits
+from gputok.runtime.warp import WARP, ballot, load_vector, relaxed, shuffle, store_vector, warp_prefix
+from gputok.stages import utf8
+from gputok.stages.quick_check import CHANGES, QuickCheck
+from gputok.stages.rewrite import Rule, next_restart, run_rule
+from gputok.stages.stream import SKIP, Stream
 
+STRIP = 128
 SHARE = STRIP // WARP  # Bytes for each lane.
+LONG_RUN_BYTES = 1 << 11  # With no restart. Beyond this, a second run costs less than waiting for one lane.
+_TILES = STRIP // TILE
 _NOT_COPIED = -1
 
 
@@ -49,27 +54,53 @@ class ByteJob(NamedTuple):
                 if k >= size:
                     break
                 target.text[out + k], target.marks[out + k] = word >> (8 * k), mark if k == 0 else 0
-            for at in range(out, out + size if target.aligned else out):
+            for at in range(out, out + size if target.has_origins else out):
                 target.origin[at] = self.source.origin[origin]
         return out + size
 
-    # A fast path that only some lanes take would make a warp slower, so there are none.
-
     @device
-    def take_shortcuts(self, shortcuts: I64, at: int, stop: int, out: int) -> tuple[int, int]:
-        return at, out
-
-    @device
-    def copy_unchanged(self, busy: CharTable, at: int, stop: int, out: int) -> tuple[int, int]:
-        return at, out
-
-    @device
-    def copy_ascii(self, at: int, stop: int, out: int) -> tuple[int, int]:
-        return at, out
+    def note_lag(self) -> None:
+        relaxed(self.source.state)[LAGS] = 1
 
 
 @device
-def _rewrite_share(share: int, rule: Any, job: ByteJob, out: int, longest_run: int) -> int:
+def _unchanged_strips(
+    rule: Rule, check: QuickCheck, source: Stream, at: int, count: int, lane: int
+) -> tuple[int, int]:
+    """A bit for each of `count` strips from `at` on that can be copied. Lane k also gets strip k's border."""
+    length = source.length()
+    if check.ascii_flags[0x20] & CHANGES:  # If spaces change, so does nearly every strip.
+        return 0, 0
+    changing = ballot(lane < count * _TILES and may_change_in_tile(check, source, at + lane * TILE))
+    own = (changing >> min(lane * _TILES, WARP)) & low_bits(_TILES)
+    edge = border = min(at + lane * STRIP, length)
+    is_sure = True
+    if lane <= count:
+        border = next_restart(rule, source, edge, min(edge + TILE, length))
+        # Before the border, this tile's characters belong to the strip before.
+        has_chars = border > edge and utf8.char_start(source.text, border - 1) >= edge
+        is_sure = not has_chars or (lane < count and border < edge + TILE and not own & 1)
+    sure = ballot(is_sure)
+    return ballot(lane < count and own == 0) & sure & (sure >> 1), border
+
+
+@device
+def _copy(check: QuickCheck, source: Stream, start: int, stop: int, target: Stream, out: int) -> None:
+    """Copies every 32nd byte."""
+    at, shift = int32(start), int32(out - start)
+    while at < int32(stop):
+        byte, mark = source.text[at], source.marks[at]
+        mapped, is_text = check.ascii_map[byte & 0x7F], (mark & SKIP) == 0
+        target.text[int32(at + shift)] = choose(is_text & (byte < 0x80), mapped, byte)
+        target.marks[int32(at + shift)] = choose(is_text, mark & check.kept_marks, mark)
+        at = int32(at + WARP)
+    at = int32(start if target.has_origins else stop)
+    while at < int32(stop):
+        target.origin[int32(at + shift)], at = source.origin[at], int32(at + WARP)
+
+
+@device
+def _rewrite_share(share: int, rule: Rule, job: ByteJob, out: int, longest_run: int) -> int:
     """Returns the end of the output. A lane that gives up returns one that overflows the stream."""
     source = job.source
     stop = min((share + 1) * SHARE, source.length())
@@ -82,15 +113,17 @@ def _rewrite_share(share: int, rule: Any, job: ByteJob, out: int, longest_run: i
 
 
 @Kernel
-def count_rewrite(item: int, rule: Any, survey: Any, source: Stream, strips: Strips, sums: Sums) -> None:
+def count_rewrite(
+    item: int, rule: Rule, check: QuickCheck, source: Stream, strips: Strips, sums: Sums
+) -> None:
     if item // THREADS * WARPS * strips.per_warp * STRIP >= source.length():
         return
     first, lane = item // WARP * strips.per_warp, item & (WARP - 1)
-    quiet, border = survey.quiet_strips(rule, source, first * STRIP, strips.per_warp, lane)
+    unchanged, border = _unchanged_strips(rule, check, source, first * STRIP, strips.per_warp, lane)
     next_border, total, before = shuffle(border, lane + 1), 0, 0
     for k in range(strips.per_warp):
         before = total if lane == k else before
-        if (quiet >> k) & 1:
+        if (unchanged >> k) & 1:
             total += shuffle(next_border - border, k)
             continue
         share = (first + k) * WARP + lane
@@ -100,13 +133,13 @@ def count_rewrite(item: int, rule: Any, survey: Any, source: Stream, strips: Str
         strips.starts[share], total = through - size, total + shuffle(through, WARP - 1)
     before += sums.add(item, total)
     if lane < strips.per_warp:
-        copied = (border << 32) | next_border if (quiet >> lane) & 1 else _NOT_COPIED
+        copied = (border << 32) | next_border if (unchanged >> lane) & 1 else _NOT_COPIED
         store_vector(strips.notes, 2 * (first + lane), before, copied)
 
 
 @Kernel
 def write_rewrite(
-    item: int, rule: Any, survey: Any, source: Stream, target: Stream, strips: Strips, sums: Sums
+    item: int, rule: Rule, check: QuickCheck, source: Stream, target: Stream, strips: Strips, sums: Sums
 ) -> None:
     length, block, block_bytes = source.length(), item // THREADS, WARPS * strips.per_warp * STRIP
     if item == 0 and length == 0:
@@ -126,4 +159,4 @@ def write_rewrite(
             job = ByteJob(source, target, target.capacity)
             _rewrite_share(share, rule, job, base + out + strips.starts[share], strips.longest_run)
         else:
-            survey.copy(source, copied >> 32, copied & 0xFFFFFFFF, target, base + out, lane)
+            _copy(check, source, (copied >> 32) + lane, copied & 0xFFFFFFFF, target, base + out + lane)

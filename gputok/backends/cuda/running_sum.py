@@ -87,7 +87,7 @@ class Walk(NamedTuple):
                 if cells.base != NO_CELLS:
                     count, after = self.model.solve(stream.text, at, end, scratch, cells.base, total)
                     slots.erase(at, end)
-                    slots.place(stream, at, scratch, cells.base, abs(count))
+                    slots.place(at, scratch, cells.base, abs(count))
             total = after
         return total, solved, cells
 

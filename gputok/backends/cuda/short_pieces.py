@@ -4,15 +4,13 @@ Each lane brings some cells, and a piece that needs more gets a team of lanes:
 
     lanes    | 0  1  2  3 | 4  5  6  7 | ...        128 bytes to a piece, at 32 cells to a lane
     cells    | a piece    | a piece    | ...
-
-A worker is a NamedTuple that says how many `cells_per_lane()` it has, and can `encode` a piece.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 from gputok.backends.cuda.queues import SMALLEST_CLASS, Queues
 from gputok.backends.cuda.slots import EMPTY, Slots
-from gputok.models.model import Scratch
+from gputok.models.model import Model, Scratch
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import device, highest_bit
 from gputok.runtime.warp import WARP, shared_f64, shared_i32, shared_i64, warp_barrier
@@ -36,10 +34,17 @@ class Team(NamedTuple):
     member: int  # This lane's number among them.
 
 
+class Worker(Protocol):
+    def cells_per_lane(self) -> int: ...
+
+    def encode(self, stream: Stream, team: Team, slots: Slots) -> None:
+        """The whole warp calls this, each lane with its own team."""
+
+
 class OneLane(NamedTuple):
     """A worker for any model: the leader runs it."""
 
-    model: Any
+    model: Model
 
     @device
     def cells_per_lane(self) -> int:
@@ -52,11 +57,11 @@ class OneLane(NamedTuple):
         scratch = Scratch(*planes, shared_i64(_CELLS), shared_f64(_CELLS))
         if team.member == 0 and team.start < team.stop:
             count = self.model.encode(stream, team.start, team.stop, scratch, team.base)
-            slots.place(stream, team.start, scratch, team.base, count)
+            slots.place(team.start, scratch, team.base, count)
 
 
 @Kernel
-def encode_short(item: int, worker: Any, stream: Stream, slots: Slots, queues: Queues, warps: int) -> None:
+def encode_short(item: int, worker: Worker, stream: Stream, slots: Slots, queues: Queues, warps: int) -> None:
     """The warps take turns at the tasks, which are numbered from the longest class down."""
     task, lane, cells = item // WARP, item & (WARP - 1), worker.cells_per_lane()
     for size_class in range(queues.short_classes - 1, -1, -1):

@@ -10,7 +10,6 @@ from gputok.backends.cuda.state import LONGEST, ROWS, TOTAL
 from gputok.backends.cuda.sums import Sums
 from gputok.backends.cuda.tiles import BLOCK_BYTES, STRETCH, THREADS, TILE
 from gputok.models.model import Scratch
-from gputok.models.spans import SPAN_WORDS, Spans
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import I32, I64, U8, count_bits, device, int32
 from gputok.runtime.warp import WARP, atomic_max, ballot, load_vector, shuffle, warp_prefix
@@ -21,19 +20,26 @@ EMPTY, ROW_SLOT = -1, -2
 
 class Slots(NamedTuple):
     ids: I32
-    spans: Spans  # If the stream is aligned: a span for each slot.
+    ends: I32  # If `has_ends`: where each token ends in the stream.
     provisional: U8  # If `has_provisional`: 1 at the start of each piece whose result is provisional.
+    has_ends: int
     has_provisional: int
 
     @device
-    def place(self, stream: Stream, at: int, scratch: Scratch, base: int, count: int) -> None:
+    def put(self, at: int, token: int, end: int) -> None:
+        self.ids[at] = token
+        if self.has_ends:
+            self.ends[at] = end
+
+    @device
+    def place(self, at: int, scratch: Scratch, base: int, count: int) -> None:
         """Stores a piece's tokens from `at` on. `count` is as a model returned it."""
         if count < 0:
             self.provisional[at] = 1
         for k in range(abs(count)):
             self.ids[at + k] = scratch.ids[base + k]
-        if stream.aligned:
-            self.spans.note_piece(stream, at, at, scratch, base, abs(count))
+        for k in range(abs(count) if self.has_ends else 0):
+            self.ends[at + k] = scratch.ends[base + k]
 
     @device
     def erase(self, start: int, stop: int) -> None:
@@ -44,7 +50,8 @@ class Slots(NamedTuple):
 class Output(NamedTuple):
     ids: I32
     offsets: I64  # Where each row's ids start, and the last one's end.
-    spans: I32
+    ends: I32  # If the slots have them.
+    markers: I32  # Likewise: where each row's ROW byte is.
 
 
 @Kernel
@@ -81,11 +88,14 @@ def compact(item: int, stream: Stream, slots: Slots, sums: Sums, starts: I64, ou
         place = int32(out + count_bits(tokens & lower_lanes))
         if token >= 0:
             output.ids[place] = token
-            for word in range(SPAN_WORDS if stream.aligned else 0):
-                output.spans[SPAN_WORDS * place + word] = slots.spans.rows[SPAN_WORDS * at + word]
+            if slots.has_ends:
+                output.ends[place] = slots.ends[at]
         if rows:
             if token == ROW_SLOT:
-                output.offsets[row + count_bits(rows & lower_lanes)] = place
+                own = row + count_bits(rows & lower_lanes)
+                output.offsets[own] = place
+                if slots.has_ends:
+                    output.markers[own] = at
             row += count_bits(rows)
         out = int32(out + count_bits(tokens))
 

@@ -3,8 +3,10 @@
 | tile | tile | ... 32 to a warp: a stretch | ... 4 stretches to a block |
 """
 
+from gputok.backends.layout import row_holding
 from gputok.runtime.language import (
     EACH_BYTE,
+    I64,
     U8,
     choose,
     device,
@@ -19,6 +21,7 @@ from gputok.stages.stream import EVENT, SKIP, START, Stream
 
 TILE, THREADS = 16, 128
 STRETCH, BLOCK_BYTES, WARPS = TILE * WARP, TILE * THREADS, THREADS // WARP
+_TOKENS_PER_THREAD = 8  # In a kernel over tokens. A warp searches for its first row once for all of these.
 _SKIPS = SKIP * EACH_BYTE
 
 
@@ -36,6 +39,12 @@ def _word_bits(word: int, bit: int) -> int:
 def bytes_with(low: int, high: int, bit: int) -> int:
     """Bit k says whether byte k of a tile has `bit` set."""
     return _word_bits(low, bit) | (_word_bits(high, bit) << 8)
+
+
+@device
+def char_starts(low: int, high: int) -> int:
+    """Bit k says whether byte k of a tile is not a continuation byte."""
+    return bytes_with(~low | (low << 1), ~high | (high << 1), 0x80)
 
 
 @device
@@ -76,3 +85,26 @@ def next_edge(stream: Stream, has_edge: U8, at: int, stop: int) -> int:
         else:
             tile += STRETCH - TILE
     return min(tile + lowest_bit(edges), stop) if edges else stop
+
+
+def threads_for_tokens(count: int) -> int:
+    return -(-count // (WARP * _TOKENS_PER_THREAD)) * WARP
+
+
+@device
+def share_of_tokens(item: int, offsets: I64, rows: int) -> tuple[int, int, int]:
+    """A lane takes every 32nd token of its warp's: its first, where they stop, and the warp's first row."""
+    first = (item & -WARP) * _TOKENS_PER_THREAD
+    stop = min(first + WARP * _TOKENS_PER_THREAD, offsets[rows])
+    return first + (item & (WARP - 1)), stop, row_holding(offsets, 0, rows - 1, first)
+
+
+@device
+def advanced_row(offsets: I64, rows: int, row: int, index: int) -> int:
+    """The row that holds a token, which is `row` or, most likely, one soon after it."""
+    if index >= offsets[row + 1]:
+        step = 1
+        while row + step < rows and offsets[row + step] <= index:
+            row, step = row + step, 2 * step
+        row = row_holding(offsets, row, min(row + step, rows) - 1, index)
+    return row

@@ -15,6 +15,7 @@ from gputok import GputokError, Text
 from gputok.backends.cuda import backend as cuda_backend
 from gputok.backends.cuda import runner, workspace
 from gputok.backends.cuda.backend import HOST_WEIGHT
+from gputok.compile.schedule import Mode
 from gputok.inputs import packing
 from gputok.limits import MAX_STREAM_BYTES
 from tests import trained
@@ -122,7 +123,7 @@ def test_a_large_text_goes_in_slices_that_share_a_lean_workspace(family, monkeyp
     assert tok.encode_batch(text).tolist() == expected
     asked = names(tok)
     assert asked.count("load_text") == asked.count("graph") == 3
-    ((_, space),) = tok._encoder.backend.plain.idle
+    ((_, space),) = tok._encoder.backend.runner(Mode()).idle
     assert space.scratch_bytes <= 24 * len(text.data) / 3
 
 
@@ -142,7 +143,7 @@ def test_a_slice_that_needs_more_room_runs_again(family, text):
 @pytest.mark.parametrize("length", [70_000, 1 << 30])
 def test_room_that_earlier_text_suggests_holds_the_slice_and_is_within_the_limit(learnt, length):
     """A few rows of a large buffer teach a growth near zero, and ﷺ a large one."""
-    runner = on("simulated", trained.load("t5"))._encoder.backend.plain
+    runner = on("simulated", trained.load("t5"))._encoder.backend.runner(Mode())
     runner._growth = runner._arena_share = learnt
     assert length <= runner.sizes_for(length, 1).capacity <= MAX_STREAM_BYTES
     with pytest.raises(GputokError, match="Split the row"):
@@ -178,7 +179,7 @@ def test_the_scratch_of_a_call_that_cannot_run_again(family, most, monkeypatch):
     monkeypatch.setattr(runner, "_UNSYNCED_CAPACITY", 0)  # This text stands for one of 4 MiB.
     tok, text = on("simulated", trained.load(family), check_races=False), Text.from_strings(sentences(800))
     tok(text, **FIXED)
-    ((_, space),) = tok._encoder.backend.plain.idle
+    ((_, space),) = tok._encoder.backend.runner(Mode()).idle
     assert space.scratch_bytes < 1.1 * most * (len(text.data) + len(text))
 
 

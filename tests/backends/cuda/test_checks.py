@@ -90,9 +90,9 @@ def test_a_failure_on_first_use_leads_to_the_cpu(fake_gpu, monkeypatch, how):
 def test_the_kernels_for_long_runs_are_checked_when_one_comes(fake_gpu):
     reference, tok = twin_of(telling("NFC"), "cuda")
     texts, passed = ["a" + "\u0301\u0323" * 900], tok._encoder.backend._passed
-    assert not any(case.long_runs for case in passed)
+    assert not any(mode.shares_long_runs for mode in passed)
     assert tok.encode_batch(texts).tolist() == [reference.encode(texts[0]).ids]
-    assert any(case.long_runs for case in passed)
+    assert any(mode.shares_long_runs for mode in passed)
 
 
 def test_a_failure_can_be_made_an_error(fake_gpu, monkeypatch):

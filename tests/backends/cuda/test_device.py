@@ -8,6 +8,7 @@ import torch
 
 from gputok import Text
 from gputok.backends import devices
+from gputok.compile.schedule import Mode
 from tests import trained
 from tests.fake_cuda import DEVICE, syncs
 from tests.texts import sentences
@@ -95,7 +96,7 @@ def test_a_capture_sees_no_graph_made_or_destroyed(tok, fake_gpu, monkeypatch):
         capturing.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
         fake_gpu.events.clear()
         syncs.clear()
-        tok._encoder.backend.plain.idle.clear()
+        tok._encoder.backend.runner(Mode()).idle.clear()
         gc.collect()
         batches = [tok(text, **FIXED) for _ in range(2)]
         assert not syncs

@@ -7,7 +7,7 @@ import pytest
 import sentencepiece
 
 from gputok import Text, Tokenizer
-from gputok.backends.cuda import workspace
+from gputok.backends.cuda import rewrite
 from tests import trained
 from tests.backends.cuda.test_boundaries import telling
 from tests.helpers import assert_like_tokenizers, assert_rows, events, on, twin_of, unpadded
@@ -20,7 +20,7 @@ MARKS = "\u0301\u0323\u0313\u0300\u0345\u0316\u0344\u0f73\u05b0\u3099\uff9e\U000
 @pytest.mark.parametrize("seed", seeds(2))
 @pytest.mark.parametrize("name", ["NFC", "NFKC", "NFD", "bert"])
 def test_runs_of_marks(backend, name, seed, monkeypatch):
-    monkeypatch.setattr(workspace, "LONG_RUN_BYTES", 64)
+    monkeypatch.setattr(rewrite, "LONG_RUN_BYTES", 64)
     rng, (reference, tok) = random.Random(seed), twin_of(telling(name), backend)
 
     def run():
@@ -36,7 +36,7 @@ def test_runs_of_marks(backend, name, seed, monkeypatch):
 
 
 def test_runs_of_starters_that_join(backend, monkeypatch):
-    monkeypatch.setattr(workspace, "LONG_RUN_BYTES", 64)
+    monkeypatch.setattr(rewrite, "LONG_RUN_BYTES", 64)
     reference, tok = twin_of(telling("NFC"), backend)
     parts = ["\u1100", "\u1161", "\u11a8", "가", "\u0cc6", "\u0cc2", "\u0cd5", "\u0301"]
     texts = ["".join(chars) for chars in itertools.product(parts, repeat=3)] + ["\u1100" + "\u1161" * 90]
@@ -45,7 +45,7 @@ def test_runs_of_starters_that_join(backend, monkeypatch):
 
 @pytest.mark.parametrize("options", [{}, {"add_dummy_prefix": False}, {"treat_whitespace_as_suffix": True}])
 def test_runs_of_spaces(backend, options, monkeypatch):
-    monkeypatch.setattr(workspace, "LONG_RUN_BYTES", 64)
+    monkeypatch.setattr(rewrite, "LONG_RUN_BYTES", 64)
     rng, model = random.Random(0), trained.sentencepiece_model("unigram", trained.CORPUS[:200], **options)
     parts = [" " * 90, "  ", " ", "\u3000", "\n", "▁", "the", "\u00a8", "\ufdfa"]
     texts = ["".join(rng.choices(parts, k=rng.randint(0, 6))) for _ in range(150)]
