@@ -14,10 +14,10 @@ import torch
 import typer
 
 from gputok.backends.cpu.building import compile_spec
-from gputok.backends.devices import absent_gpu_backend
+from gputok.backends.devices import cuda_kernels
 from gputok.cli.common import TokenizerOption, load
-from gputok.collate.encoder import Encoder
 from gputok.collate.padding import pad_sequences
+from gputok.compile.schedule import Mode
 from gputok.errors import InvalidValueError, StorageError, UnsupportedError
 from gputok.inputs.text import Text
 from gputok.ragged import Ragged
@@ -76,7 +76,11 @@ def use_kernels(tok: Tokenizer, cuda: bool) -> None:
     _decode_in_every_way(tok)
     _encode_in_every_way(tok.to("cpu"))
     if cuda:
-        _encode_in_every_way(_on_absent_gpu(tok))
+        pipeline = tok._encoder.backend.pipeline
+        can_sample = tok.model_details()["model_type"] in ("bpe", "unigram")
+        for mode in itertools.product(("ids", "samples")[: 1 + can_sample], (False, True)):
+            for kernel, signature in cuda_kernels(pipeline, Mode(*mode)):
+                kernel.ptx(signature)
 
 
 def _build_tables(tok: Tokenizer) -> None:
@@ -84,13 +88,6 @@ def _build_tables(tok: Tokenizer) -> None:
     compiled = tok._encoder.backend.compiled
     for each in (compiled, compile_spec(dataclasses.replace(compiled.spec))):
         _ = each.aligned, each.cuts, each.blanks
-
-
-def _on_absent_gpu(tok: Tokenizer) -> Tokenizer:
-    """A twin whose every call, however small, compiles its PTX."""
-    twin = tok.to("cpu")
-    twin._encoder = Encoder(absent_gpu_backend(twin._encoder.backend), twin.device)
-    return twin
 
 
 def _encode_in_every_way(tok: Tokenizer) -> None:
