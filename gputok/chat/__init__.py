@@ -1,1 +1,1 @@
-"""Conversations to text, and that text to a batch."""
+"""Conversations to text, and that text to ids and labels."""

@@ -1,126 +1,201 @@
-"""`apply_chat_template`, from rendering to labels."""
+"""`apply_chat_template` and `encode_chats`: from conversations to ids and labels."""
 
-import difflib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from gputok.batch import Batch
-from gputok.chat.conversations import Rendered, Renderer, as_conversations, choose_template
-from gputok.chat.guard import Guard
-from gputok.chat.plain import plain
-from gputok.collate.extras import labels_of
-from gputok.collate.options import CALL_OPTIONS, Context, check_keywords
-from gputok.errors import InvalidTypeError, InvalidValueError
-from gputok.formats.settings import ROLES
-from gputok.inputs.text import Text, TrustedText
+from gputok.chat.control import GUARDS, with_special
+from gputok.chat.fitting import exchange_starts, first_that_fits
+from gputok.chat.labels import labelled_rows
+from gputok.chat.messages import as_conversations, is_for_each, with_tools
+from gputok.chat.plain import noting, plain
+from gputok.chat.rendering import Chat, Rendered, bare_text, prepare, render
+from gputok.chat.turns import model_turns
+from gputok.collate.options import CALL_OPTIONS, RAGGED_OPTIONS, check_keywords
+from gputok.collate.parts import READING_OPTIONS, Encodes, Row, encode_rows
+from gputok.errors import DeviceError, GputokError, InvalidTypeError, InvalidValueError, check_choice
+from gputok.garbage import collection_paused
+from gputok.ragged import Ragged
 
-_OWN_KEYWORDS = "add_generation_prompt", "continue_final_message", "tools", "documents", "tokenize"
+_WHILE_READING = *READING_OPTIONS, "return_offsets_mapping", "return_word_ids"
+_TOKENS_PER_MESSAGE = 4  # About what a template writes around each.
 
 
 def apply_chat_template(
-    call: Callable[..., Batch],
-    context: Context,
-    given: Any,
-    template: str | None,
-    tokenize: bool,
-    continues: bool | str,
-    sanitizes: bool,
-    keywords: dict[str, Any],
+    tok: Encodes, given: object, tokenize: bool, keywords: Mapping[str, Any]
 ) -> Batch | str | list[str]:
-    conversations, is_single = as_conversations(plain(given))
-    options = {name: value for name, value in keywords.items() if name in CALL_OPTIONS}
-    variables = {name: plain(value) for name, value in keywords.items() if name not in CALL_OPTIONS}
-    if continues and keywords["add_generation_prompt"]:
-        raise InvalidValueError("Pass add_generation_prompt or continue_final_message, not both.")
-    if keywords.get("return_assistant_tokens_mask"):
-        raise InvalidTypeError('For return_assistant_tokens_mask, pass return_labels="assistant".')
-    if not isinstance(template, str | None):
-        raise InvalidTypeError(f"chat_template must be a string, not {type(template).__name__}.")
-    tools = variables["tools"] or ()
-    if not isinstance(tools, Sequence) or not all(isinstance(tool, dict) for tool in tools):
-        raise InvalidTypeError(
-            "Each tool must be a JSON schema. transformers.utils.get_json_schema makes one of a function."
+    with collection_paused():
+        call = ChatCall(tok, given, keywords, CALL_OPTIONS, tokenize)
+        if tokenize:
+            return tok._encoder.fitted_from(call.rows(), call.plan).padded()
+        texts = call.texts()
+    return texts[0] if call.is_single else texts
+
+
+def encode_chats(
+    tok: Encodes, given: object, on_error: Callable[[GputokError], object] | None, keywords: Mapping[str, Any]
+) -> Ragged:
+    with collection_paused():
+        call = ChatCall(tok, given, keywords, RAGGED_OPTIONS, on_error=on_error)
+        return tok._encoder.fitted_from(call.rows(), call.plan).joined()
+
+
+class ChatCall:
+    """One call. `keywords` are chat's own, then the options in `known`; the rest go to the template."""
+
+    def __init__(
+        self,
+        tok: Encodes,
+        given: object,
+        keywords: Mapping[str, Any],
+        known: Mapping[str, Any],
+        tokenize: bool = True,
+        on_error: Callable[[GputokError], object] | None = None,
+    ) -> None:
+        variables = {name: value for name, value in keywords.items() if name not in CALL_OPTIONS}
+        variables.setdefault("add_generation_prompt", False)
+        options = {name: value for name, value in keywords.items() if name in CALL_OPTIONS}
+        self._tok, self._on_error = tok, on_error
+        self._labels, self._continues = (
+            options.pop("return_labels", None),
+            variables.pop("continue_final_message", False),
         )
-    template = choose_template(template, context.settings.chat_template, bool(tools))
-    _check_spelling([name for name in variables if name not in template])
+        template, sanitizes = (
+            variables.pop("chat_template", None),
+            variables.pop("sanitize_control_tokens", None),
+        )
+        check_choice("return_labels", self._labels, "assistant", "last", True, False, None)
+        check_choice("sanitize_control_tokens", sanitizes, *GUARDS)
+        check_keywords(options, known)
+        if self._continues and variables["add_generation_prompt"]:
+            raise InvalidValueError("Pass add_generation_prompt or continue_final_message, not both.")
+        if variables.get("return_assistant_tokens_mask"):
+            raise InvalidTypeError('For return_assistant_tokens_mask, pass return_labels="assistant".')
+        if options.get("is_split_into_words") or "messages" in variables:
+            raise InvalidTypeError("A chat call takes neither is_split_into_words nor messages.")
 
-    spec, wants_spans = context.spec, tokenize and options.get("return_labels") == "assistant"
-    guard = Guard([t.content for t in spec.added_tokens if t.special], (conversations, variables, template))
-    roles = {role: token for role in ROLES if (token := getattr(context.settings, role))}
-    roles |= context.settings.named_tokens or {}
-    roles |= {role: variables.pop(role) for role in (*ROLES, *roles) if role in variables}
-    if sanitizes and tokenize:
-        conversations = plain(conversations, guard.hide)
-        variables = {name: plain(value, guard.hide) for name, value in variables.items()}
-    renderer = Renderer(template, roles | variables, guard, continues, wants_spans)
-    rendered = [renderer(row, messages) for row, messages in enumerate(conversations)]
-    texts = [guard.reveal(chat.text) for chat in rendered]
-    if not tokenize:
-        return texts[0] if is_single else texts
+        truncation, has_windows = options.get("truncation"), options.get("return_overflowing_tokens")
+        by_default = (
+            tokenize and truncation is None and options.get("max_length") is not None and not has_windows
+        )
+        self._fits_turns = truncation == "turns" or by_default
+        self._reading = {name: options[name] for name in _WHILE_READING if name in options}
+        self._reading["split_special_tokens"] = bool(options.get("split_special_tokens"))
+        options |= {"truncation": True} if self._fits_turns else {}
+        self.plan = tok._plan({"add_special_tokens": False, **options}, known)
+        if not tokenize:
+            self._labels, sanitizes = None, sanitizes if self._fits_turns and not sanitizes else False
 
-    # A normaliser could turn harmless text into a special token, so then only the template's count.
-    normalizes_specials = spec.normalizers and any(t.special and t.normalized for t in spec.added_tokens)
-    source: Any = texts
-    if guard.was_needed or (sanitizes and normalizes_specials):
-        packed = Text.from_strings(texts, errors=options.get("errors", "strict"))
-        source = TrustedText(packed.data, packed.offsets)
-        flags = [np.zeros(0, np.uint8), *(guard.trusted_bytes(chat.text) for chat in rendered)]
-        source.trusted = torch.from_numpy(np.concatenate(flags))
-    options = {
-        "add_special_tokens": False,
-        **options,
-        "split_special_tokens": bool(options.get("split_special_tokens")),
-    }
-    return _with_assistant_labels(call, source, rendered, options) if wants_spans else call(source, **options)
+        conversations, self.is_single = as_conversations(given)
+        if is_for_each(variables.get("tools")):
+            conversations = with_tools(conversations, variables.pop("tools"))
+        variables = {
+            name: v for name, v in variables.items() if v is not None or name not in ("tools", "documents")
+        }
+        self._chats = prepare(tok, conversations, template, variables, GUARDS[sanitizes], self._fail)
 
+    def texts(self) -> list[str]:
+        rendered, _ = self._rendered()
+        return [chat.guard.readable(one.text) for chat, one in zip(self._chats, rendered) if chat]
 
-def _check_spelling(unused: list[str]) -> None:
-    """A keyword that the template never mentions, and that is nearly an option, is a slip."""
-    for name in unused:
-        if (
-            difflib.get_close_matches(name, [*CALL_OPTIONS, *_OWN_KEYWORDS], 1, cutoff=0.85)
-            and name not in _OWN_KEYWORDS
-        ):
-            check_keywords([name], [*CALL_OPTIONS, *_OWN_KEYWORDS])
+    def rows(self) -> Ragged:
+        """Whole, and without the tokenizer's template."""
+        rendered, rows = self._rendered()
+        if self._labels in ("assistant", "last"):
+            spans = [one.spans for one in rendered]
+            return self._retrying(rows, lambda tok: labelled_rows(tok, rows, spans, self._reading))
+        encoded = self._retrying(rows, lambda tok: encode_rows(tok, rows, self._reading))
+        encoded.labels = encoded.ids.to(torch.int64, copy=True) if self._labels else None
+        return encoded
 
+    def _fail(self, error: GputokError, row: int) -> None:
+        """Raises an error about one conversation, unless the caller asked to be told instead."""
+        if error.row is None:
+            error = type(error)(f"Conversation {{row}}: {error}", row=row)
+        error.move_to(row)
+        if self._on_error is None or isinstance(error, DeviceError):
+            raise error
+        self._on_error(error)
 
-def _with_assistant_labels(
-    call: Callable[..., Batch], source: Any, rendered: Sequence[Rendered], options: dict[str, Any]
-) -> Batch:
-    """A token is learnt if any of it lies in one of the assistant's spans."""
-    batch = call(
-        source,
-        **options
-        | {
-            "return_labels": False,
-            "return_offsets_mapping": True,
-            "return_sequence_ids": True,
-            "return_tensors": "pt",
-        },
-    )
-    offsets, texts = batch["offset_mapping"].long(), batch["sequence_ids"]
-    width = max((len(chat.text) for chat in rendered), default=0) + 1  # Rows lie this far apart.
-    spans = [
-        (row * width + a, row * width + b)
-        for row, chat in enumerate(rendered)
-        for a, b in chat.assistant
-        if a < b
-    ]
-    starts, ends = torch.tensor([*spans, (1 << 62, 1 << 62)], device=offsets.device).T.contiguous()
-    rows = batch.get("overflow_to_sample_mapping", torch.arange(len(offsets), device=offsets.device))
-    first, last = (offsets + width * rows.long()[:, None, None]).unbind(-1)
-    first = torch.minimum(first, last - 1)  # A token of spaces may have been trimmed to nothing.
-    said = starts[torch.searchsorted(ends, first.contiguous(), right=True)] < last
-    batch["labels"] = labels_of(batch["input_ids"], said & (texts == 0))
-    for option, key in (
-        ("return_offsets_mapping", "offset_mapping"),
-        ("return_sequence_ids", "sequence_ids"),
-    ):
-        if not options.get(option):
-            del batch[key]
-    if options.get("return_tensors") == "np":
-        return Batch({name: tensor.cpu().numpy() for name, tensor in batch.items()})
-    return batch
+    def _rendered(self) -> tuple[list[Rendered], list[Row]]:
+        """A conversation that has failed is empty."""
+        rendered, rows = [Rendered("")] * len(self._chats), [Row("")] * len(self._chats)
+
+        def fill(number: int, chat: Chat, tokens: int | None = None) -> None:
+            try:
+                if tokens is not None:
+                    chat = self._fitted(chat, tokens, rendered[number].stop)
+                rendered[number] = render(chat, self._labels, self._continues, checks=tokens is None)
+                rows[number] = chat.guard.row(rendered[number].text, self._reading)
+            except GputokError as error:
+                self._fail(error, number)
+                rendered[number], rows[number] = Rendered(""), Row("")
+
+        for number, chat in enumerate(self._chats):
+            if chat:
+                fill(number, chat)
+        if self._fits_turns:
+            counts = self._retrying(rows, lambda tok: encode_rows(tok, rows, self._counting)).lengths.tolist()
+            for number, (chat, tokens) in enumerate(zip(self._chats, counts)):
+                if chat and tokens > self.plan.budget:
+                    fill(number, chat, tokens)
+        return rendered, rows
+
+    @property
+    def _counting(self) -> dict[str, object]:
+        return {name: value for name, value in self._reading.items() if not name.startswith("return_")}
+
+    def _tokenizer_for(self, rows: Sequence[Row]) -> Encodes:
+        """One in which all control tokens are special, if some row must keep them from matching."""
+        controls = {
+            chat.guard.control for chat, row in zip(self._chats, rows) if chat and row.trusted is not None
+        }
+        return (
+            with_special(self._tok, frozenset().union(*(c.tokens for c in controls)))
+            if controls
+            else self._tok
+        )
+
+    def _retrying(self, rows: list[Row], encode: Callable[[Encodes], Ragged]) -> Ragged:
+        """If the caller asked to be told of errors, the rows that cannot be encoded are emptied."""
+        tok = self._tokenizer_for(rows)
+        try:
+            return encode(tok)
+        except GputokError as error:
+            if self._on_error is None or error.row is None:
+                raise
+        for number, row in enumerate(rows):
+            try:
+                encode_rows(tok, [row], self._counting)
+            except GputokError as error:
+                self._fail(error, number)
+                rows[number] = Row("")
+        return encode(tok)
+
+    def _fitted(self, chat: Chat, tokens: int, stop: str) -> Chat:
+        """The conversation without as many of its oldest exchanges as have to go."""
+        messages = chat.messages
+        turns = model_turns(messages, chat.habits) if self._labels in ("assistant", "last") else []
+        starts = exchange_starts(messages, turns[-1] if turns else len(messages) - 1)
+
+        def kept(number: int) -> Chat:
+            return chat._replace(messages=messages[: starts[0]] + messages[starts[number] :])
+
+        def count(number: int) -> int:
+            row = chat.guard.row(bare_text(kept(number), self._continues) + stop, self._counting)
+            tok = self._tok if row.trusted is None else with_special(self._tok, chat.guard.control.tokens)
+            return len(encode_rows(tok, [row], self._counting).ids)
+
+        texts = []
+        for message in messages if len(starts) > 1 else ():
+            strings: list[str] = []
+            plain(list(message.values()), noting(strings))
+            texts.append(Row(" ".join(strings)))
+        sizes = (
+            encode_rows(self._tok, texts, {"errors": "replace"}).lengths.cpu().numpy() + _TOKENS_PER_MESSAGE
+        )
+        after = np.append(sizes[::-1].cumsum()[::-1], 0)
+        return kept(first_that_fits(after[np.minimum(starts, len(sizes))], tokens, self.plan.budget, count))

@@ -1,15 +1,18 @@
 """Renders a conversation while noting which message each stretch of the text was written for."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
-from gputok.chat.guard import Guard
-from gputok.chat.template import LOOP_WATCHER, SPAN_MARKS, render
+from gputok.chat.codegen import Pass
+from gputok.chat.control import Guard
+from gputok.chat.messages import Message
+from gputok.chat.template import BLOCK_END, BLOCK_START, Output, Template
+from gputok.collate.parts import Span
+from gputok.errors import InvalidValueError
 
-Message = dict[str, Any]
-Span = tuple[int, int]
+NOBODY = -1  # The owner of a tool's result that stands inside the model's message, as Gemma allows.
 
 
 class Mark(NamedTuple):
@@ -21,91 +24,31 @@ class Mark(NamedTuple):
 class Layout(NamedTuple):
     text: str
     regions: dict[int, list[Span]]  # By message: what the template's loops wrote for it, in order.
-    marks: list[Mark]
+    marks: Sequence[Mark]
+    pieces: Sequence[str]  # The text, as the template wrote it.
 
     @property
     def end_of_messages(self) -> int:
         return max((spans[-1][1] for spans in self.regions.values()), default=len(self.text))
 
 
-@dataclass
-class _Pass:
-    """One run of a loop's body. With no message of its own, it belongs to the pass around it."""
+class Renderer:
+    """One template, with one set of variables. Its errors are about row 0, for the caller to renumber."""
 
-    outer: "_Pass | None"
-    message: int | None = None
-
-    def owner(self) -> int | None:
-        return self.outer.owner() if self.message is None and self.outer else self.message
-
-
-class _LoopWatcher:
-    """Follows a template's loops. Its members are private so that the sandbox hides them.
-
-    A pass is for the message that is the loop's item. In any other loop, such as one over indices,
-    it is for the first message of which it reads more than the role. A message is known by the
-    identity of its role string, which survives when a template copies the message into a new dict.
-    """
-
-    def __init__(self, messages: Sequence[Message]) -> None:
-        self._indices = {id(m["role"]): k for k, m in enumerate(messages) if _has_role(m)}
-        self._pass = _Pass(None)
-
-    def _index_of(self, value: Any) -> int | None:
-        return self._indices.get(id(value.get("role"))) if type(value) is dict else None
-
-    def _start_loop(self) -> None:
-        self._pass = _Pass(self._pass)
-
-    def _start_pass(self, item: Any) -> None:
-        self._pass = _Pass(self._pass.outer, self._index_of(item))
-
-    def _end_loop(self) -> None:
-        self._pass = self._pass.outer or self._pass
-
-    def _read(self, value: Any, name: Any) -> Any:
-        if self._pass.message is None and self._pass.outer and name not in ("role", "get"):
-            self._pass.message = self._index_of(value)
-        return value
-
-
-def _has_role(message: Message) -> bool:
-    """Python shares strings of one character, so their identity says nothing."""
-    return isinstance(role := message.get("role"), str) and len(role) > 1
-
-
-class Tracer:
-    """Renders one template, with one set of variables, to a `Layout`."""
-
-    def __init__(self, template: str, variables: dict[str, Any], guard: Guard) -> None:
+    def __init__(self, template: Template, variables: dict[str, Any], guard: Guard) -> None:
         self.template, self.variables, self.guard = template, variables, guard
-        self._open, self._close = guard.spare_char(), guard.spare_char()
-        self._mark = re.compile(f"([{self._open}{self._close}])([0-9]*);")
 
-    def __call__(self, row: int, messages: Sequence[Message], **changes: Any) -> Layout:
-        # Joining a role's characters makes a new string, with an identity of its own.
-        messages = [m | {"role": "".join(list(m["role"]))} if _has_role(m) else m for m in messages]
-        watcher, block_marks = _LoopWatcher(messages), (f"{self._open};", f"{self._close};")
-        variables = {"messages": messages, LOOP_WATCHER: watcher, SPAN_MARKS: block_marks, **changes}
-        parts, marks, written, size = [], [], [], 0
-        for part in render(self.template, row, self.variables | variables):
-            start, (text, *rest) = size, self._mark.split(self.guard.unescape(part))
-            parts.append(text)
-            size += len(text)
-            for char, number, text in zip(rest[::3], rest[1::3], rest[2::3]):
-                marks.append(Mark(size, char == self._open, int(number) if number else None))
-                parts.append(text)
-                size += len(text)
-            written.append((watcher._pass, start, size))
-        regions: dict[int, list[Span]] = {}
-        for loop_pass, start, end in written:
-            if start < end and (message := loop_pass.owner()) is not None:
-                spans = regions.setdefault(message, [])
-                spans.append((spans.pop()[0] if spans and spans[-1][1] == start else start, end))
-        return Layout("".join(parts), regions, marks)
+    def text(self, messages: Sequence[Message], **changes: object) -> str:
+        return "".join(self._output(messages, changes)[0])
 
-    def with_marked_texts(self, messages: Sequence[Message]) -> list[Message]:
-        """The messages, with marks around their text. Outer whitespace stays where `trim` finds it."""
+    def layout(self, messages: Sequence[Message], **changes: object) -> Layout:
+        """Each message must have a role string of its own, as `with_own_role` gives it."""
+        pieces, steps = self._output(messages, changes)
+        return Layout("".join(pieces), _regions(messages, pieces, steps), (), pieces)
+
+    def marked_layout(self, messages: Sequence[Message], **changes: object) -> Layout:
+        """With marks around each message's text. They may change what the template does."""
+        opening, closing = self.guard.mark_chars
 
         def marked(value: Any, index: int) -> Any:
             if isinstance(value, list | tuple):
@@ -114,8 +57,92 @@ class Tracer:
                 return value | {"text": marked(value["text"], index)}
             if not isinstance(value, str) or not (core := value.strip()):
                 return value
-            return value.replace(core, f"{self._open}{index};{core}{self._close}{index};", 1)
+            # Outer whitespace stays where `trim` finds it.
+            return value.replace(core, f"{opening}{index};{core}{closing}{index};", 1)
 
-        return [
+        messages = [
             m | {"content": marked(m["content"], k)} if "content" in m else m for k, m in enumerate(messages)
         ]
+        return self._without_marks(messages, self._output(messages, changes))
+
+    def block_layout(self, messages: Sequence[Message]) -> Layout:
+        """With marks around each {% generation %} block, unless they would change the text."""
+        start, end = (f"{char};" for char in self.guard.mark_chars)
+        output = self._output(messages, {BLOCK_START: start, BLOCK_END: end})
+        layout = self._without_marks(messages, output)
+        are_unseen = output[0].count(start) + output[0].count(end) == len(layout.marks)
+        return layout if are_unseen or layout.text == self.text(messages) else self.layout(messages)
+
+    def _output(self, messages: Sequence[Message], changes: Mapping[str, object]) -> Output:
+        try:
+            pieces, steps = self.template.render(
+                {**self.variables, **changes, "messages": messages}, self.guard
+            )
+        except Exception as error:  # A template is a program, and can fail in any way.
+            problem = self.guard.reveal(str(error))
+            raise InvalidValueError(
+                f"The chat template failed on conversation {{row}}: {problem}", row=0
+            ) from error
+        return self.guard.unescape(pieces), steps
+
+    def _without_marks(self, messages: Sequence[Message], output: Output) -> Layout:
+        (opening, closing), pieces, marks, size = self.guard.mark_chars, [], [], 0
+        pattern = re.compile(f"([{opening}{closing}])([0-9]*);")
+        for piece in output[0]:
+            if opening in piece or closing in piece:
+                split = pattern.split(piece)
+                at = size
+                for before, char, number in zip(split[::3], split[1::3], split[2::3]):
+                    at += len(before)
+                    marks.append(Mark(at, char == opening, int(number) if number else None))
+                piece = "".join(split[::3])
+            pieces.append(piece)
+            size += len(piece)
+        return Layout("".join(pieces), _regions(messages, pieces, output[1]), marks, pieces)
+
+
+def _regions(
+    messages: Sequence[Message], pieces: list[str], steps: list[tuple[int, Pass]]
+) -> dict[int, list[Span]]:
+    """A pass of a loop is for the message that is its item. Any other belongs to the pass around it."""
+    edges, regions = [0, *accumulate(map(len, pieces))], {}
+    owners: dict[int, int] = {}
+    following = iter(steps)
+    (first, current), expected = next(following, (0, [])), 0
+    for last, after in following:
+        start, end = edges[first], edges[last]
+        if start == end:
+            pass
+        elif expected < len(messages) and current[1] is messages[expected] and expected not in regions:
+            regions[expected] = [(start, end)]  # Mostly, the template takes the messages in order.
+            expected += 1
+        elif (owner := _owner_of(current, owners := owners or _owners(messages))) is not None:
+            spans = regions.setdefault(owner, [])
+            spans.append((spans.pop()[0] if spans and spans[-1][1] == start else start, end))
+            expected = owner + 1
+        first, current = last, after
+    return regions
+
+
+def _owners(messages: Sequence[Message]) -> dict[int, int]:
+    """Each message's index, by the identity of the message and of its role."""
+    owners = {}
+    for index, message in enumerate(messages):
+        owners[id(message)] = index
+        # Python shares the strings of under two characters, so their identity says nothing.
+        if type(role := message.get("role")) is str and len(role) > 1:
+            owners[id(role)] = index
+        if type(results := message.get("tool_responses")) is list:
+            owners.update(dict.fromkeys(map(id, results), NOBODY))
+    return owners
+
+
+def _owner_of(current: Pass | None, owners: dict[int, int]) -> int | None:
+    while current:
+        current, item = current
+        if (
+            type(item) is dict
+            and (owner := owners.get(id(item), owners.get(id(item.get("role"))))) is not None
+        ):
+            return owner
+    return None

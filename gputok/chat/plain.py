@@ -51,16 +51,39 @@ def plain(value: Any, change: Callable[[str], str] = str) -> Any:
         raise InvalidValueError("A message, a tool or a keyword holds itself, or is too deep.") from None
 
 
+def becomes_dict(value: object) -> bool:
+    """Whether the copy would be a dict. Finding out uses up no iterator."""
+    is_record = isinstance(value, Mapping | SimpleNamespace | np.void) or dataclasses.is_dataclass(value)
+    return is_record or hasattr(type(value), "model_dump")
+
+
+def noting(strings: list[str]) -> Callable[[str], str]:
+    """A `change` that changes nothing, and appends each string to a list."""
+
+    def note(text: str) -> str:
+        strings.append(text)
+        return text
+
+    return note
+
+
 def _copy(value: Any, change: Callable[[str], str]) -> Any:
     kind = type(value)
+    if kind is dict:  # The usual case comes first, and takes its strings without a call.
+        return {
+            change(key) if type(key) is str else _copy(key, change): (
+                change(item) if type(item) is str else _copy(item, change)
+            )
+            for key, item in value.items()
+        }
     if isinstance(value, str):
         return change(str.__str__(value))  # A subclass, such as an enum, gives just its characters.
     if kind in _AS_THEY_ARE or (kind is datetime.datetime and value.tzinfo in (None, datetime.UTC)):
         return value
-    if isinstance(value, Mapping):
-        return {_copy(key, change): _copy(item, change) for key, item in value.items()}
     if isinstance(value, list):
         return [_copy(item, change) for item in value]
+    if isinstance(value, Mapping):
+        return _copy(dict(value), change)
     if isinstance(value, tuple):
         items = (_copy(item, change) for item in value)
         return _record_type(kind._fields)(*items) if hasattr(kind, "_fields") else tuple(items)

@@ -1,48 +1,78 @@
-"""Finds the assistant's turns in a rendered conversation.
+"""Finds the model's turns in a rendered conversation.
 
 Many templates write a turn one way while it is the last and another way later, so turns are looked
-for in the final rendering. A conversation is rendered a few times, however many turns it has.
+for in the final rendering. Usually that is the only one. Where a message's text is not plainly in its
+place, a second rendering with marks shows where each text lies.
 """
 
 import bisect
 import functools
-import re
 from collections.abc import Sequence
 
-from gputok.chat.layout import Layout, Mark, Message, Span, Tracer
-from gputok.decoders.steps import shared_length
+from gputok.chat.habits import Habits, Header, shared_length
+from gputok.chat.layout import Layout, Mark
+from gputok.chat.messages import SYSTEM_ROLES, Message
+from gputok.collate.parts import Span
 from gputok.errors import InvalidTypeError, InvalidValueError
 
-_GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
-_UNIT = re.compile(r"<[^<>\s]+>|\[[^][\s]+]|\w+|.", re.DOTALL)  # A tag, a word or one character.
-_SPACES = re.compile(r"\s*")
 _NOT_SAID = "role", "content", "weight", "name"  # Any other field may hold more of what was said.
-_EXCHANGE = {"role": "user", "content": "?"}, {"role": "assistant", "content": "."}  # To try a template on.
+
+
+def model_turns(messages: Sequence[Message], habits: Habits) -> list[int]:
+    return [
+        index
+        for index, message in enumerate(messages)
+        if (role := message.get("role")) == "assistant" or (role != "user" and habits.is_model(role))
+    ]
 
 
 class Turns:
-    """One conversation. `text` is its rendering, and `spans()` is what to label in it."""
+    """One conversation. `is_plain` says that each message's text was seen in the place that is its own."""
 
-    def __init__(self, tracer: Tracer, row: int, messages: Sequence[Message]) -> None:
-        self._tracer, self._row, self._messages = tracer, row, messages
-        self._layout = tracer(row, messages)
-        self.text = self._layout.text
-        self._turns = [k for k, message in enumerate(messages) if message.get("role") == "assistant"]
-        self._headers: dict[str, str] = {}
+    def __init__(self, layout: Layout, messages: Sequence[Message], habits: Habits, is_plain: bool) -> None:
+        self._layout, self._messages, self._habits, self._is_plain = layout, messages, habits, is_plain
+        self._text, self._renderer = layout.text, habits.renderer
+        self._turns = model_turns(messages, habits)
+        self.stop = ""  # What the text lacks at its end for the last turn to be closed. `spans` sets it.
 
-    def spans(self) -> list[Span]:
-        learnt = [turn for turn in self._turns if self._is_learnt(turn)]
-        if not _GENERATION_TAG.search(self._tracer.template):
-            return sorted(span for turn in learnt for span in self._spans_of(turn))
+    def spans(self, only_last: bool) -> list[Span]:
+        """What to label, in order. The last may reach into `stop`."""
+        if not self._turns:
+            roles = ", ".join(dict.fromkeys(repr(message.get("role")) for message in self._messages))
+            raise InvalidValueError(
+                f"Conversation {{row}} has no turn of the assistant's to label. Its roles are {roles:.100}.",
+                row=0,
+            )
+        turns = self._turns[-1:] if only_last else self._turns
+        learnt = [turn for turn in turns if "weight" not in self._messages[turn] or self._has_weight(turn)]
+        if not self._layout.marks:
+            return self._spans_of_all(learnt)
         edges = [mark.at for mark in self._layout.marks]
-        blocks = list(zip(edges[::2], [*edges[1::2], len(self.text)]))
+        blocks = list(zip(edges[::2], [*edges[1::2], len(self._text)]))
         return blocks if learnt == self._turns else self._blocks_of(set(learnt), blocks)
 
-    def _is_learnt(self, turn: int) -> bool:
-        weight = self._messages[turn].get("weight")
-        if not isinstance(weight, int | float | None):
+    def _spans_of_all(self, turns: list[int]) -> list[Span]:
+        """Most turns are written just as a sample's answer is, which takes two comparisons to see."""
+        text, regions, spans = self._text, self._layout.regions, []
+        frames = self._habits.frames() if self._is_plain else ()
+        for turn in turns:
+            own = regions.get(turn, [])
+            is_usual = len(own) == 1 and turn and self._messages[turn - 1].get("role") == "user"
+            for header, ending, spaces in frames if is_usual else ():
+                start, end = own[0]
+                if text.startswith(header, start) and text.endswith(ending, start, end):
+                    spans.append((start + len(header), end - spaces))
+                    break
+            else:
+                spans += self.spans_of(turn)
+        spans.sort()
+        return spans
+
+    def _has_weight(self, turn: int) -> bool:
+        weight = self._messages[turn]["weight"]
+        if type(weight) not in (int, float, bool):
             raise InvalidTypeError(
-                f"The weight of message {turn} of conversation {self._row} is no number: {weight!r:.60}"
+                f"The weight of message {turn} of conversation {{row}} is no number: {weight!r:.60}", row=0
             )
         return weight != 0
 
@@ -56,7 +86,7 @@ class Turns:
         )
         if len(starts) < len(self._turns):
             if len(blocks) != len(self._turns):
-                raise self._cannot_tell(min(set(self._turns) - {turn for _, turn in starts}))
+                raise _cannot_tell(min(set(self._turns) - {turn for _, turn in starts}))
             return [block for block, turn in zip(blocks, self._turns) if turn in learnt]
         kept = []
         for start, end in blocks:
@@ -65,76 +95,116 @@ class Turns:
             if learnt.issuperset(turns):
                 kept.append((start, end))
             elif not learnt.isdisjoint(turns):
-                raise self._cannot_tell(turns[-1])
+                raise _cannot_tell(turns[-1])
         return kept
 
-    def _spans_of(self, turn: int) -> list[Span]:
-        if spans := self._from_loop(turn) or self._from_text(turn, True) or self._from_prefixes(turn):
-            return spans
-        if spans := self._from_text(turn, False):
-            return spans
-        raise self._cannot_tell(turn)
+    def spans_of(self, turn: int) -> list[Span]:
+        """What the model writes in a turn, up to and with the token that stops it.
 
-    def _cannot_tell(self, turn: int) -> InvalidValueError:
-        return InvalidValueError(
-            f"The chat template does not show where message {turn} of conversation {self._row} lies. "
-            "Put {% generation %} and {% endgeneration %} around each of the assistant's turns in it."
+        There are several spans where a tool's result stands inside the turn.
+        """
+        spans = (
+            self._from_loop(turn)
+            or self._from_neighbours(turn)
+            or self._from_text(turn, needs_closer=True)
+            or self._from_prefixes(turn)
+            or self._from_text(turn, needs_closer=False)
         )
+        if not spans:
+            raise _cannot_tell(turn)
+        if self._text.endswith(self._habits.closing().tokens, *spans[0]):
+            return spans
+        return [self._with_stop(turn, *spans[0]), *spans[1:]]
 
-    # Three ways to find a turn. Each gives no spans where it cannot tell.
+    def _with_stop(self, turn: int, start: int, end: int) -> Span:
+        """Where nothing closes a turn, the model stops by writing the token that opens the next."""
+        habits, text = self._habits, self._text
+        if habits.is_closed(text, start, end):
+            return start, end
+        if turn + 1 < len(self._messages):
+            is_own = habits.is_model(self._messages[turn + 1].get("role"))
+            opener = None if is_own else habits.token_after(text, end)
+            return start, opener.end() if opener else end
+        stop = habits.last_stop(bool(self._messages[turn].get("tool_calls")))
+        if text[end:].strip() or text.endswith(stop.strip(), start, end):
+            return start, end
+        self.stop = stop.removeprefix(text[end:])
+        return start, len(text) + len(self.stop)
+
+    # Four ways to find a turn. Each gives no spans where it cannot tell.
 
     def _from_loop(self, turn: int) -> list[Span]:
         """What the template's loop wrote for the message, less the generation prompt."""
         regions = self._layout.regions.get(turn)
-        if not regions or not self._holds_only(turn, regions):
+        if not regions or not (self._is_plain or self._holds_only(turn, regions)):
             return []
-        start = self._after_header(turn, *regions[0])
-        if start is None:
+        first = self._after_header(turn, *regions[0])
+        if first is None:
             return []
-        spans = [(start, regions[0][1]), *regions[1:]]
+        spans = [(first, regions[0][1]), *regions[1:]]
         start, end = spans.pop()
         if turn + 1 == len(self._messages):
             end = self._without_prompt(turn, start, end)
-        if not self._closer_of(start, end) and self.text.startswith(self._ending, end):
-            end += len(self._ending)
-        return [*spans, (start, self._closer_of(start, end) or end)]
+        if closed := self._end_of_closer(start, end):
+            return [*spans, (start, closed)]
+        ending = self._habits.closing().after_loop
+        return [*spans, (start, end + len(ending) if self._text.startswith(ending, end) else end)]
+
+    def _from_neighbours(self, turn: int) -> list[Span]:
+        """From the generation prompt after the text before it, to the next token that closes a turn."""
+        before, is_last = self._texts.get(turn - 1), turn + 1 == len(self._messages)
+        after = [Mark(len(self._text), True, None)] if is_last else self._texts.get(turn + 1)
+        header, own = self._header(turn), self._texts.get(turn)
+        if not before or not after or not header.beginnings or turn - 1 in self._turn_set:
+            return []
+        start = self._header_end(turn, before[-1].at, own[0].at if own else after[0].at)
+        if start is None:
+            return []
+        limits = (own[-1].at if own else start), after[0].at
+        found = [(self._text.find(token, *limits), token) for token in self._habits.closing().tokens]
+        ends = [at + len(token) for at, token in found if at >= 0]
+        return [(start, min(ends))] if ends and self._holds_only(turn, [(start, min(ends))]) else []
 
     def _from_text(self, turn: int, needs_closer: bool) -> list[Span]:
-        """The message's own text, and the special token after it."""
+        """The message's own text, and the control token after it."""
         marks, message = self._texts.get(turn), self._messages[turn]
         if not marks or marks[-1].opens or any(message[name] for name in message if name not in _NOT_SAID):
             return []
         start, end = marks[0].at, marks[-1].at
         if not marks[0].opens:  # The template dropped the beginning, as it may with reasoning.
             content = str(message["content"]).rstrip()
-            start = end - shared_length(content[::-1], self.text[max(end - len(content), 0) : end][::-1])
+            start = end - shared_length(content[::-1], self._text[max(end - len(content), 0) : end][::-1])
         if not self._holds_only(turn, [(start, end)]):
             return []
-        closer = self._tracer.guard.whole.match(self.text, _after_spaces(self.text, end))
-        return [(start, closer.end())] if closer else [] if needs_closer else [(start, end)]
+        closer = self._habits.token_after(self._text, end)
+        if closer and closer[0] in self._habits.closing().tokens:
+            return [(start, closer.end())]
+        return [(start, end)] if closer or not needs_closer else []
 
     def _from_prefixes(self, turn: int) -> list[Span]:
         """What the message adds to the conversation so far. This renders twice for the one turn."""
         if not turn:
             return []
-        prompt, said = self._render(turn, True).text, self._render(turn + 1, False).text
-        if not (said.startswith(prompt) and self.text.startswith(said)):
+        prompt = self._renderer.text(self._messages[:turn], add_generation_prompt=True)
+        said = self._renderer.text(self._messages[: turn + 1], add_generation_prompt=False)
+        if not (said.startswith(prompt) and self._text.startswith(said)) or said == prompt:
             return []
-        return [(len(prompt), self._closer_of(len(prompt), len(said)) or len(said))]
+        return [(len(prompt), self._end_of_closer(len(prompt), len(said)) or len(said))]
 
     # What they share.
 
-    def _render(self, count: int, prompts: bool) -> Layout:
-        return self._tracer(self._row, self._messages[:count], add_generation_prompt=prompts)
+    @functools.cached_property
+    def _turn_set(self) -> set[int]:
+        return set(self._turns)
 
     @functools.cached_property
-    def _marks(self) -> list[Mark]:
+    def _marks(self) -> Sequence[Mark]:
         """Where each message's text lies, unless marking it changes what the template does."""
         try:
-            marked = self._tracer(self._row, self._tracer.with_marked_texts(self._messages))
+            marked = self._renderer.marked_layout(self._messages)
         except InvalidValueError:
             return []
-        return [mark for mark in marked.marks if mark.message is not None] if marked.text == self.text else []
+        return marked.marks if marked.text == self._text else []
 
     @functools.cached_property
     def _texts(self) -> dict[int | None, list[Mark]]:
@@ -156,77 +226,62 @@ class Turns:
         """The index of the first mark that is around the character at `at`, or a later one."""
         return bisect.bisect_left(self._marks, at, key=lambda mark: mark.at - (not mark.opens))
 
-    @functools.cached_property
-    def _ending(self) -> str:
-        """The special token with which the template closes a turn after its loop, if it does so."""
-        try:
-            layout = self._render(self._turns[0] + 1, False)
-        except InvalidValueError:
-            return ""
-        ending = layout.text[layout.end_of_messages :]
-        closer = self._tracer.guard.whole.match(ending, _after_spaces(ending, 0))
-        is_prompt = ending.strip() == self._header(self._turns[0]).strip()  # Some write it unasked.
-        return ending[: closer.end()] if closer and not is_prompt else ""
-
-    def _without_prompt(self, turn: int, start: int, end: int) -> int:
-        """The end of the last region, to which a template may add the generation prompt in its loop."""
-        if self._tracer.variables.get("add_generation_prompt"):
-            end = min(end, len(self._render(len(self._messages), False).text))
-        header, marks = self._header(turn), self._texts.get(turn)
-        is_unasked = self.text.endswith(header, marks[-1].at if marks else start, end)
-        return end - len(header) if is_unasked else end
-
-    def _header(self, turn: int) -> str:
-        """The generation prompt. It may depend on who spoke before, so it is found once for each role."""
-        role = str(self._messages[turn - 1].get("role")) if turn else ""
-        if role not in self._headers:
-            self._headers[role] = self._prompt_after(self._messages[:turn]) or self._opening()
-        return self._headers[role]
-
-    def _prompt_after(self, messages: Sequence[Message]) -> str:
-        for before in filter(None, (messages, _EXCHANGE[:1])):
-            try:
-                prompted = self._tracer(self._row, before, add_generation_prompt=True)
-                bare = self._tracer(self._row, before, add_generation_prompt=False)
-            except InvalidValueError:  # The template refuses a conversation that stops here.
-                continue
-            shared = shared_length(prompted.text, bare.text)
-            return prompted.text[min(shared, prompted.end_of_messages) :]
-        return ""
-
-    def _opening(self) -> str:
-        """What comes before the text of a plain answer. It stands in where a template has no prompt."""
-        try:
-            layout = self._tracer(self._row, self._tracer.with_marked_texts(_EXCHANGE))
-        except InvalidValueError:
-            return ""
-        starts = [mark.at for mark in layout.marks if mark.message == 1]
-        opening = layout.text[layout.regions[1][0][0] : starts[0]] if starts and 1 in layout.regions else ""
-        return opening if opening.strip() else ""
+    def _header(self, turn: int) -> Header:
+        before = self._messages[turn - 1].get("role") if turn else "user"
+        return self._habits.header(before not in ("user", *SYSTEM_ROLES) and turn - 1 not in self._turn_set)
 
     def _after_header(self, turn: int, start: int, end: int) -> int | None:
         """Where a region stops agreeing with the generation prompt."""
-        header, marks = self._header(turn), self._texts.get(turn)
-        if self.text.startswith(header, start, end):
-            return start + len(header)
-        if self.text.endswith(header, 0, start):  # The template wrote it with the message before.
+        header, text = self._header(turn), self._text
+        if not header.text and text.startswith(usual := self._habits.header(False).text, start, end):
+            return start + len(usual)  # No prompt follows a tool's result, yet this turn has a header.
+        if text.startswith(header.text, start, end):
+            return start + len(header.text)
+        if text.endswith(header.text, 0, start):  # The template wrote it with the message before.
             return start
-        # The prompt may open reasoning that this turn lacks, and a system prompt may come first.
-        limit = min(marks[0].at, end) if marks else end
-        units = _UNIT.findall(header.lstrip())
-        for count in range(len(units), 0, -1):
-            if (at := self.text.find(part := "".join(units[:count]), start, limit)) >= 0:
-                return at + len(part)
-        # A turn that goes on after a tool's answer may have no header.
+        # The prompt may open reasoning that this turn lacks.
+        is_first = not turn or self._messages[turn - 1].get("role") in SYSTEM_ROLES
+        for beginning in header.beginnings if self._is_plain and not is_first else ():
+            if text.startswith(beginning, start, end):
+                return start + len(beginning)
+        marks = self._texts.get(turn)
+        if (found := self._header_end(turn, start, min(marks[0].at, end) if marks else end)) is not None:
+            return found
+        # A turn that goes on after a tool's result may have no header.
         follows_user = not turn or self._messages[turn - 1].get("role") == "user"
         return None if follows_user and marks and marks[0].at > start else start
 
-    def _closer_of(self, start: int, end: int) -> int | None:
-        """The end of a span's closing token. Only whitespace may follow, which a model never writes."""
-        closers = [found.end() for found in self._tracer.guard.whole.finditer(self.text, start, end)]
-        return closers[-1] if closers and not self.text[closers[-1] : end].strip() else None
+    def _header_end(self, turn: int, start: int, end: int) -> int | None:
+        """The end of as much of the generation prompt as a span holds. A system prompt may come before it."""
+        for beginning in self._header(turn).beginnings:
+            if (at := self._text.find(beginning, start, end)) >= 0:
+                return at + len(beginning)
+        return None
+
+    def _without_prompt(self, turn: int, start: int, end: int) -> int:
+        """The end of the last region, to which a template may add the generation prompt in its loop."""
+        if self._renderer.variables.get("add_generation_prompt"):
+            end = min(end, len(self._renderer.text(self._messages, add_generation_prompt=False)))
+        header = self._header(turn).text
+        if not header or not self._text.endswith(header, start, end):
+            return end
+        marks = self._texts.get(turn)
+        return end - len(header) if not marks or marks[-1].at <= end - len(header) else end
+
+    def _end_of_closer(self, start: int, end: int) -> int | None:
+        """The end of the token that ends a span. Only whitespace may follow, which a model never writes."""
+        text, closers = self._text, self._habits.closing().tokens
+        if text.endswith(closers, start, end):
+            return end
+        if text.endswith(closers, start, end - 1) and text[end - 1] == "\n":
+            return end - 1
+        found = self._habits.token_before(text, start, end)
+        return found.end() if found else None
 
 
-def _after_spaces(text: str, at: int) -> int:
-    found = _SPACES.match(text, at)
-    return found.end() if found else at
+def _cannot_tell(turn: int) -> InvalidValueError:
+    return InvalidValueError(
+        f"The chat template does not show where message {turn} of conversation {{row}} lies. "
+        "Put {% generation %} and {% endgeneration %} around each of the assistant's turns in it.",
+        row=0,
+    )

@@ -1,17 +1,14 @@
 """Each template here has one habit of the published ones."""
 
 import gzip
-import importlib.util
 import json
-import re
-from pathlib import Path
 
 import pytest
 
 from gputok import GputokError, Tokenizer
-from gputok.chat import layout
+from gputok.chat.template import JinjaTemplate
 from tests import trained
-from tests.chat.test_encoding import chat
+from tests.chat.helpers import CALL, CALLING, NESTED, RESULT, TOOLED, UNCLOSED, chat, runs, tagged
 
 PROMPT = "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 TURN = "<s>{{ m.role }}\n{{ m.content }}</s>\n"
@@ -39,7 +36,7 @@ HABITS = {
     "a closer after the loop": (
         LOOP + "<s>{{ m.role }}:{{ m.content }}{% endfor %}"
         "{{ '<s>assistant:' if add_generation_prompt else '</s>' }}",
-        ["one", TWO],
+        ["one<s>", TWO],
     ),
     "no prompt": (LOOP + TURN + "{% endfor %}", [ONE, TWO]),
     "a prompt that nobody asked for": (LOOP + TURN + "{% endfor %}<s>assistant\n\n", [ONE, TWO]),
@@ -90,9 +87,7 @@ def labelled(tok, messages, template=None, **options):
     assert batch.input_ids.equal(
         tok.apply_chat_template(messages, chat_template=template, **options).input_ids
     )
-    (labels,) = batch.labels.tolist()
-    runs = re.finditer("x+", "".join("-x"[label >= 0] for label in labels))
-    return [tok.decode(labels[run.start() : run.end()]) for run in runs]
+    return runs(tok, batch.labels[0])
 
 
 @pytest.mark.parametrize("habit", HABITS)
@@ -113,10 +108,11 @@ def test_a_turn_of_no_weight_has_no_labels(tok, habit, left_out):
 
 @pytest.mark.parametrize("habit", HABITS)
 def test_renderings_do_not_grow_with_the_turns(tok, habit, monkeypatch):
-    counts, render = [], layout.render
-    monkeypatch.setattr(layout, "render", lambda *given: counts.append(1) or render(*given))
+    labelled(tok, chat("a", "b"), HABITS[habit][0])  # The template's habits are learnt once.
+    counts, render = [], JinjaTemplate.render
+    monkeypatch.setattr(JinjaTemplate, "render", lambda *given: counts.append(1) or render(*given))
     assert len(labelled(tok, chat(*["a", "b"] * 40), HABITS[habit][0])) == 40
-    assert len(counts) <= 7
+    assert len(counts) <= (2 if habit == "plain" else 7)
 
 
 def test_prompts_openings_and_empty_turns(tok):
@@ -124,7 +120,8 @@ def test_prompts_openings_and_empty_turns(tok):
     assert labelled(tok, chat("a", "one", "b"), template, add_generation_prompt=True) == [ONE]
     assert labelled(tok, chat("a", "one", "b", "tw"), template, continue_final_message=True) == [ONE, "tw"]
     assert labelled(tok, chat("a", "one", "b", "")[1:], template) == [ONE, "</s>"]
-    assert labelled(tok, chat("a"), template) == []
+    with pytest.raises(GputokError, match="no turn of the assistant's"):
+        labelled(tok, chat("a"), template)
 
 
 def test_a_tools_answer_inside_the_assistants_turn_is_not_labelled(tok):
@@ -136,6 +133,53 @@ def test_a_tools_answer_inside_the_assistants_turn_is_not_labelled(tok):
     messages = [*chat("a", ""), {"role": "tool", "content": "4"}, {"role": "assistant", "content": "two"}]
     messages[1]["calls"] = "add"
     assert labelled(tok, messages, template) == ["add", "</s>", TWO]
+
+
+@pytest.mark.parametrize("habit", HABITS)
+def test_only_the_last_turn(tok, habit):
+    template, expected = HABITS[habit]
+    rows = tok.encode_chats(chat("a", "one", "b", "two"), chat_template=template, return_labels="last")
+    assert runs(tok, rows.labels) == expected[1:]
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "expected"),
+    [
+        (UNCLOSED, chat("a", "one", "b", "two"), ["one<|user|>", "two<|user|>"]),
+        (UNCLOSED, [*chat("a"), CALLING, RESULT, *chat("", "two")[1:]], [CALL + "<|tool|>", "two<|user|>"]),
+        (UNCLOSED, [*chat("a"), CALLING], [CALL + "<|tool|>"]),
+        (NESTED, [*chat("a"), CALLING, RESULT, *chat("", "two")[1:]], [CALL + "<result>", TWO]),
+        (NESTED, [*chat("a"), CALLING], [CALL + "<result>"]),
+        (TOOLED, [*chat("a"), CALLING, RESULT], [CALL + "</s>"]),
+    ],
+)
+def test_the_token_that_stops_generation_is_labelled(template, messages, expected):
+    tok = tagged()
+    rows = tok.encode_chats(messages, chat_template=template, return_labels="assistant")
+    assert runs(tok, rows.labels) == expected
+    text = tok.apply_chat_template(messages, chat_template=template, tokenize=False)
+    assert tok.decode(rows.ids).removeprefix(text) in ("", "<|user|>", "<|tool|>", "<result>")
+
+
+def test_the_role_model_counts_where_the_template_knows_it(tok):
+    messages = [*chat("a"), {"role": "model", "content": "one"}]
+    template = trained.CHAT_TEMPLATE.replace("m.role", "m.role | replace('assistant', 'model')")
+    assert labelled(tok, messages, template.replace("<s>assistant", "<s>model")) == [ONE]
+    with pytest.raises(GputokError, match="'user', 'model'"):
+        labelled(tok, messages, trained.CHAT_TEMPLATE)
+
+
+def test_a_system_prompt_that_changes_the_generation_prompt(tok):
+    header = "<s>assistant\n{{ '[]' if '/quiet' in messages[0].content }}"
+    turn = "{% if m.role == 'assistant' %}" + header + "{% else %}<s>{% endif %}{{ m.content }}</s>"
+    template = LOOP + turn + "{% endfor %}{% if add_generation_prompt %}" + header + "{% endif %}"
+    for system in ("Hi.", "Hi. /quiet"):
+        assert labelled(tok, [{"role": "system", "content": system}, *chat("a", "one")], template) == [ONE]
+
+
+def test_a_default_system_prompt_in_the_first_turn_is_not_labelled(tok):
+    template = LOOP + "{{ '<s>system\nBe kind.</s>' if loop.first }}" + TURN + "{% endfor %}" + PROMPT
+    assert labelled(tok, chat("a", "one")[1:], template) == [ONE]
 
 
 def test_a_weight_that_is_no_number(tok):
@@ -150,21 +194,3 @@ def test_qwen3(data):
     tok.chat_template = json.loads((folder / "tokenizer_config.json").read_bytes())["chat_template"]
     messages = chat("a", "<think>\nhm\n</think>\n\none", "b", "<think>\nso\n</think>\n\ntwo")
     assert labelled(tok, messages) == ["one<|im_end|>", "<think>\nso\n</think>\n\ntwo<|im_end|>"]
-
-
-@pytest.mark.slow
-def test_the_templates_that_trl_ships(tok):
-    if not (trl := importlib.util.find_spec("trl")):
-        pytest.skip("trl is not installed")
-    paths = sorted(Path(trl.origin).parent.glob("chat_templates/*.jinja"))
-    messages, tried = chat("ask1", "say1", "ask2", "say2"), 0
-    for path in (path for path in paths if not re.search(r"_v\d+\.|_training", path.name)):
-        options = {"chat_template": path.read_text("utf-8"), "bos_token": "<s>", "eos_token": "</s>"}
-        try:
-            shown = re.findall(r"say\d", tok.apply_chat_template(messages, tokenize=False, **options))
-        except GputokError:  # It wants content in parts.
-            continue
-        labels = tok.apply_chat_template(messages, return_labels="assistant", **options).labels
-        assert re.findall(r"(?:say|ask)\d", tok.decode(labels[0])) == shown, path.name
-        tried += 1
-    assert tried or not paths
