@@ -88,9 +88,7 @@ def _can_resume(backend: Backend, request: Request) -> bool:
     cuts = backend.pipeline.cuts
     if not (cuts.resumable and request.may_cut) or request.sampling is not None:
         return False
-    return not (request.word_ids and backend.pipeline.model.drops) or bool(
-        cuts.keeps_letters and all(backend.letter_sizes)
-    )
+    return not request.word_ids or bool(cuts.keeps_letters and all(backend.letter_sizes))
 
 
 def _parts(chunk: Chunk, weight: int, cuts: Cuts, counts_chars: bool) -> Iterator[Chunk]:

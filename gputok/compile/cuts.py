@@ -16,7 +16,7 @@ import numpy as np
 
 from gputok import spec as specs
 from gputok.compile.plan import as_map, useful_splitters
-from gputok.models.bpe import has_affixes
+from gputok.models.bpe import has_affixes, has_every_byte
 from gputok.patterns.automaton import INSIDE, Automata, compile_pattern
 from gputok.spec import AddedToken, Spec, Step
 from gputok.stages.added import Matched
@@ -30,7 +30,7 @@ class Cuts(NamedTuple):
     before: int  # A bit for each letter, from "a", that may come before the space.
     after: int
     resumable: int  # Whether the text after a cut can be tokenized without the text before.
-    keeps_letters: int = True  # Whether a letter that has a token alone has one within a word too.
+    keeps_letters: int = True  # Whether a letter that has a token alone has one at the end of any word.
 
 
 _NO_CUTS = Cuts(0, 0, False)
@@ -38,16 +38,20 @@ _NO_CUTS = Cuts(0, 0, False)
 
 def find_cuts(spec: Spec, early: Matched, late: Matched, fragmenter: Fragmenter | None) -> Cuts:
     before, after, space = set(_LETTERS), set(_LETTERS), " "
-    steps = (early, *spec.normalizers, late, *useful_splitters(spec))
-    resumable = not (isinstance(spec.model, specs.UnigramModel) and spec.model.running_float32)
-    keeps_letters = not (isinstance(spec.model, specs.BpeModel) and has_affixes(spec.model))
-    for step in steps:
+    model, steps = spec.model, (early, *spec.normalizers, late, *useful_splitters(spec))
+    resumable = not (isinstance(model, specs.UnigramModel) and model.running_float32)
+    keeps_letters = not (isinstance(model, specs.BpeModel) and has_affixes(model) and _may_drop(model))
+    for number, step in enumerate(steps):
         if isinstance(step, list):
             _avoid_tokens(step, before, after, space)
         elif isinstance(step, specs.Split):
             automata = compile_pattern(step.pattern, step.behavior, step.invert)
             verdicts = {letter: _verdicts(automata, letter, space, after) for letter in before}
             if splitting := {letter for letter, v in verdicts.items() if v and all(a or b for a, b, _ in v)}:
+                keeps_letters &= not any(a for letter in splitting for a, _, _ in verdicts[letter])
+                keeps_letters &= all(
+                    getattr(later, "behavior", "") != "removed" for later in steps[number + 1 :]
+                )
                 return Cuts(_mask(splitting), _mask(after), resumable, keeps_letters)
             before = {letter for letter, v in verdicts.items() if v == {(0, 0, 0)}}
         elif (rewritten := _space_after(step, before, after, space)) is None:
@@ -58,6 +62,10 @@ def find_cuts(spec: Spec, early: Matched, late: Matched, fragmenter: Fragmenter 
         return _NO_CUTS
     parted = {letter for letter in before if fragmenter.cuts[ord(letter) << 8 | kinds_of(space)[0]] == ALWAYS}
     return Cuts(_mask(parted), _mask(after), resumable)
+
+
+def _may_drop(model: specs.BpeModel) -> bool:
+    return model.unk_token is None and not has_every_byte(model)
 
 
 def _mask(letters: set[str]) -> int:

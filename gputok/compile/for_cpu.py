@@ -2,12 +2,31 @@
 
 from gputok.compile.fusing import fused_runs
 from gputok.compile.schedule import Mode, Stage
+from gputok.patterns.shapes import shape_of
 from gputok.stages.match import Matcher
 from gputok.stages.match_pairs import build_pair_matcher
+from gputok.stages.split_masks import build_mask_splitter
 
 
 def tune(stages: list[Stage], mode: Mode) -> list[Stage]:
-    return list(map(_in_pairs, fused_runs(stages, lambda matcher: build_pair_matcher(matcher) is not None)))
+    fused = fused_runs(_with_masks(stages), lambda matcher: build_pair_matcher(matcher) is not None)
+    return list(map(_in_pairs, fused))
+
+
+def _with_masks(stages: list[Stage]) -> list[Stage]:
+    """A Split of the usual shape needs no automaton, and may take in the two Splits before it."""
+    result: list[Stage] = []
+    for stage in stages:
+        result.append(stage)
+        for count in range(min(len(result), 3), 0, -1):
+            splits = [earlier.split for earlier in result[-count:] if earlier.split]
+            if len(splits) == count and (shape := shape_of(splits)):
+                why = f"{count} Splits" if count > 1 else "Split"
+                result[-count:] = [
+                    Stage(build_mask_splitter(shape), f"{why} of the usual shape, on bit masks")
+                ]
+                break
+    return result
 
 
 def _in_pairs(stage: Stage) -> Stage:

@@ -96,7 +96,7 @@ def _expand(step: spec.Step) -> Sequence[_Map | Stage]:
         case spec.CollapseSpaces(space):
             return [_rewrite(build_collapser(step), "removes extra spaces", len(space.encode()))]
     assert isinstance(step, spec.Split)
-    return [Stage(build_matcher(step.pattern, step.behavior, step.invert), "Split")]
+    return [Stage(build_matcher(step.pattern, step.behavior, step.invert), "Split", step)]
 
 
 @functools.cache

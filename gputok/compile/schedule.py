@@ -9,6 +9,7 @@ import torch
 from gputok.models.model import BuiltModel
 from gputok.models.piece_table import PieceTable
 from gputok.runtime.signature import named_tensors
+from gputok.spec import Split
 from gputok.stages.added import AddedTokens, Finder
 from gputok.stages.fragments import Fragmenter
 from gputok.stages.long_runs import SortMarks
@@ -17,6 +18,7 @@ from gputok.stages.match_pairs import PairMatcher
 from gputok.stages.positions import Blanks
 from gputok.stages.quick_check import QuickCheck
 from gputok.stages.rewrite import Rule
+from gputok.stages.split_masks import MaskSplitter
 
 Target: TypeAlias = Literal["cpu", "cuda"]
 
@@ -49,7 +51,9 @@ class IndexWords(NamedTuple):
     unused: int = 0  # A kernel's argument needs a field.
 
 
-Work: TypeAlias = Finder | Matcher | PairMatcher | Fragmenter | Rewrite | IndexWords | SortMarks
+Work: TypeAlias = (
+    Finder | Matcher | PairMatcher | MaskSplitter | Fragmenter | Rewrite | IndexWords | SortMarks
+)
 
 
 class Stage(NamedTuple):
@@ -57,6 +61,7 @@ class Stage(NamedTuple):
 
     work: Work
     why: str  # What it is there for, and why it is done this way.
+    split: Split | None = None  # The step, if it is a matcher for just one of these.
 
     @property
     def name(self) -> str:

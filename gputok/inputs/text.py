@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any, Protocol, TypeAlias
 
+import numpy as np
 import torch
 
 from gputok.errors import InvalidTypeError, InvalidValueError, check_choice
@@ -68,9 +69,18 @@ class Text:
 
     def tolist(self) -> list[str]:
         """The rows as strings. It synchronises, and raises if one is not UTF-8."""
-        ends, data = containers.checked_offsets(self._data, self._offsets), self._data.cpu().numpy().data
+        ends, data = containers.checked_offsets(self._data, self._offsets), self._data.cpu().numpy()
         try:
-            return [str(data[start:end], "utf-8") for start, end in pairwise(ends.tolist())]
+            if len(self) > 16 and ends[-1] - ends[0] < 256 * len(
+                self
+            ):  # One split is quicker for short rows.
+                apart = np.insert(data[ends[0] : ends[-1]], ends[1:-1] - ends[0], 0)
+                if len(rows := str(apart.data, "utf-8").split("\0")) == len(
+                    self
+                ):  # None has a NUL of its own.
+                    return rows
+            view = data.data
+            return [str(view[start:end], "utf-8") for start, end in pairwise(ends.tolist())]
         except UnicodeDecodeError:
             return containers.repaired(containers.byte_rows(self._data, self._offsets), replace=False)
 

@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from gputok.runtime import language
 from gputok.runtime.language import LANES
-from gputok.runtime.values import BYTE, INT, WORD, Call, lowers
+from gputok.runtime.values import BOOL, BYTE, INT, WORD, Call, lowers
 
 VECTOR = ir.VectorType(BYTE, LANES)
 _ROW = 16  # Entries that one shuffle can choose from, and the lanes of a NEON register.
@@ -41,6 +41,12 @@ def _pick(call: Call) -> ir.Value:
 def _set_lanes(call: Call) -> ir.Value:
     builder = call.builder
     return builder.zext(builder.bitcast(_is_set(call, call.arguments[0]), ir.IntType(LANES)), WORD)
+
+
+@lowers(language.lanes_of)
+def _lanes_of(call: Call) -> ir.Value:
+    bits = call.builder.trunc(call.arguments[0], ir.IntType(LANES))
+    return call.builder.sext(call.builder.bitcast(bits, ir.VectorType(BOOL, LANES)), VECTOR)
 
 
 @lowers(language.translate)

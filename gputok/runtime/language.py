@@ -74,6 +74,10 @@ def set_lanes(lanes: Lanes) -> int:
     """Bit k says whether lane k is not zero."""
 
 
+def lanes_of(bits: int) -> Lanes:
+    """The other way: lane k is 0xFF if bit k is set, and otherwise 0."""
+
+
 def translate(table: U8, lanes: Lanes) -> Lanes:
     """`table[byte]` for each byte that is ASCII, and 0 for the others."""
 
@@ -132,6 +136,18 @@ def prefetch(pointer: Ints, index: int) -> None:
 
 def atomic_add(pointer: Ints, index: int, amount: int) -> int:
     """Adds to `pointer[index]` and returns what it held before."""
+
+
+def compare_exchange(pointer: I64, index: int, expected: int, value: int) -> bool:
+    """Stores `value` if `pointer[index]` still holds `expected`, and says whether it did. CPU only."""
+
+
+def load_fence() -> None:
+    """The loads before it are done before any after it. CPU only."""
+
+
+def store_fence() -> None:
+    """Other threads see the stores before it no later than any after it. CPU only."""
 
 
 def local_ints() -> I32:

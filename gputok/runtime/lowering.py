@@ -135,6 +135,22 @@ def _atomic_add(call: Call) -> ir.Value:
     return call.loaded(call.builder.atomic_rmw("add", call.address(), amount, "monotonic"))
 
 
+@lowers(language.compare_exchange)
+def _compare_exchange(call: Call) -> ir.Value:
+    result = call.builder.cmpxchg(call.address(), *call.arguments[2:], "acquire", "monotonic")
+    return call.builder.extract_value(result, 1)
+
+
+@lowers(language.load_fence)
+def _load_fence(call: Call) -> None:
+    call.builder.fence("acquire")
+
+
+@lowers(language.store_fence)
+def _store_fence(call: Call) -> None:
+    call.builder.fence("release")
+
+
 @lowers(language.host_memory)
 def _host_memory(call: Call) -> Pointer:
     dtype = {1: torch.uint8, 2: torch.uint16, 4: torch.int32, 8: torch.int64}[call.constant(1)]

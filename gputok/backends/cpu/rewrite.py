@@ -21,6 +21,7 @@ from gputok.runtime.language import (
     outlined,
     pick,
     set_lanes,
+    shift_right,
     store_lanes,
     store_word,
     translate,
@@ -110,7 +111,8 @@ def _changes_in(check: QuickCheck, source: Stream, block: int) -> int:
         spaces = block_between(text, block, 0x20, 0x20) if check.openings == OPENINGS_BUT_SPACES else 0
         changes |= openings & ~spaces
     if check.closings:  # Here the bit is on a character's last byte, which serves as well.
-        changes |= block_has(marks, block + 1, SKIP | START)
+        ends = block_has(marks, block, SKIP | START)
+        changes |= shift_right(ends, 1) | ((marks[block + BLOCK] & (SKIP | START) != 0) << (BLOCK - 1))
     return changes & is_text
 
 

@@ -12,12 +12,13 @@ from gputok.backends.cpu.program import Program
 from gputok.backends.cpu.rewrite import rewrite_stream
 from gputok.compile.schedule import IndexWords, Rewrite, Stage
 from gputok.runtime.kernel import Kernel
-from gputok.runtime.language import I16, I32, U8
+from gputok.runtime.language import BLOCK, I16, I32, I64, U8
 from gputok.stages.added import EXTENT_WORDS, Extents, Finder
 from gputok.stages.fragments import Fragmenter
 from gputok.stages.match import Matcher, with_verdict
 from gputok.stages.match_pairs import PairMatcher
 from gputok.stages.positions import BitIndex, new_bit_index
+from gputok.stages.split_masks import NOTES, MaskSplitter
 from gputok.stages.stream import SLACK, Stream, new_stream
 
 
@@ -38,6 +39,10 @@ def add_stages(program: Program, stages: Iterable[Stage], stream: Stream, specia
         match work := stage.work:
             case Finder():
                 program.add(find_added, work, build_range_search(work), stream, specials, extents)
+            case MaskSplitter():
+                classes = program.shared("bytes", capacity + SLACK, torch.uint8)
+                notes = program.shared("notes", NOTES * (capacity // BLOCK + 1), torch.int64)
+                program.add(split_by_masks, work, stream, classes, notes)
             case PairMatcher():
                 size = (capacity + SLACK) // 2
                 pairs, answers = (program.shared(name, size, torch.int16) for name in ("pairs", "answers"))
@@ -45,7 +50,7 @@ def add_stages(program: Program, stages: Iterable[Stage], stream: Stream, specia
             case Matcher():
                 program.add(match_bytes, work, stream, program.shared("codes", capacity, torch.int32))
             case Fragmenter():
-                starts = program.shared("starts", capacity + SLACK, torch.uint8)
+                starts = program.shared("bytes", capacity + SLACK, torch.uint8)
                 program.add(cut_fragments, build_byte_fragmenter(work), stream, starts)
             case IndexWords():
                 words = new_bit_index(program.buffer, capacity)
@@ -55,6 +60,11 @@ def add_stages(program: Program, stages: Iterable[Stage], stream: Stream, specia
                 program.add(rewrite_stream, work.rule, work.check, stream, target)
                 stream, spare = target, stream
     return Staged(stream, extents, words)
+
+
+@Kernel
+def split_by_masks(item: int, splitter: MaskSplitter, stream: Stream, classes: U8, notes: I64) -> None:
+    splitter.mark(stream, classes, notes)
 
 
 @Kernel
