@@ -1,15 +1,17 @@
 """The tokenizer."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
 import numpy as np
 import torch
 
 from gputok.backends.devices import resolve_device
 from gputok.batch import Batch
+from gputok.chat.conversation import Conversation
+from gputok.chat.options import Conversations, Labels, Messages, TemplateFunction, Tools, Truncation
 from gputok.collate.chunking import chunk_texts
 from gputok.collate.counting import count_tokens
 from gputok.collate.cutting_encoder import CuttingEncoder
@@ -29,13 +31,14 @@ from gputok.collate.options import (
     make_plan,
 )
 from gputok.collate.packing import pack_batch, pack_rows
+from gputok.collate.parts import Part, PartsOptions, encode_parts
 from gputok.collate.retokenize import Retokenizer
 from gputok.decoders.chains import decode_strings
-from gputok.decoders.decoder import Decoder
+from gputok.decoders.decoder import IdDecoder
 from gputok.decoders.id_rows import IdBatch, Ids
 from gputok.decoders.stream import DecodeStream, DecodeStreams
 from gputok.decoders.strings import Errors, UnknownIds, skipped_flags
-from gputok.errors import InvalidTypeError, InvalidValueError, check_installed, check_whole
+from gputok.errors import GputokError, InvalidTypeError, InvalidValueError, check_installed, check_whole
 from gputok.formats import edits, live, loading, saved
 from gputok.formats.checks import StrPath, as_path, naming
 from gputok.formats.fingerprint import fingerprint
@@ -308,38 +311,97 @@ class Tokenizer:
             else self.encode_batch(texts, **options)
         )
 
+    def encode_parts(self, rows: Iterable[Iterable[Part]], **options: Unpack[PartsOptions]) -> Ragged:
+        """Rows of text, `Markup` and ready ids, as a `Ragged` with `part_ids`. No template is added.
+
+        Only `Markup` can make special tokens. Neighbouring strings are tokenized as one text.
+        """
+        return encode_parts(self, rows, options)
+
+    @overload
     def apply_chat_template(
         self,
-        conversations: Any,
+        conversations: Conversations,
         *,
-        tokenize: bool = True,
+        tokenize: Literal[True] = True,
+        return_labels: Labels = None,
         add_generation_prompt: bool = False,
         continue_final_message: bool | str = False,
-        tools: Sequence[dict[str, Any]] | None = None,
-        documents: Sequence[dict[str, Any]] | None = None,
-        chat_template: str | None = None,
-        sanitize_control_tokens: bool = True,
-        **options: Any,
-    ) -> Any:
-        """One conversation or many as a `Batch`, or as text with `tokenize=False`.
+        tools: Tools | Sequence[Tools | None] | None = None,
+        documents: Sequence[Mapping[str, object]] | None = None,
+        chat_template: str | TemplateFunction | None = None,
+        max_length: int | None = None,
+        truncation: Truncation = None,
+        sanitize_control_tokens: bool | None = None,
+        **keywords: object,
+    ) -> Batch: ...
 
-        It takes a call's options, and `return_labels="assistant"`. Other keywords go to the template.
+    @overload
+    def apply_chat_template(
+        self,
+        conversations: Conversations,
+        *,
+        tokenize: Literal[False],
+        add_generation_prompt: bool = False,
+        continue_final_message: bool | str = False,
+        tools: Tools | Sequence[Tools | None] | None = None,
+        documents: Sequence[Mapping[str, object]] | None = None,
+        chat_template: str | TemplateFunction | None = None,
+        **keywords: object,
+    ) -> str | list[str]: ...
+
+    def apply_chat_template(
+        self, conversations: Conversations, *, tokenize: bool = True, **keywords: object
+    ) -> Batch | str | list[str]:
+        """One conversation or many as a padded `Batch`, or as text with `tokenize=False`.
+
+        It takes the keywords of `encode_chats`, and a call's options for padding.
         """
         from gputok.chat.encoding import apply_chat_template  # Jinja takes a while to import.
 
-        options |= {"add_generation_prompt": add_generation_prompt, "tools": tools, "documents": documents}
-        return apply_chat_template(
-            self,
-            self._state[0],
-            conversations,
-            chat_template,
-            tokenize,
-            continue_final_message,
-            sanitize_control_tokens,
-            options,
-        )
+        return apply_chat_template(self, conversations, tokenize, keywords)
 
-    # Decoding.
+    def encode_chats(
+        self,
+        conversations: Conversations,
+        *,
+        return_labels: Labels = None,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool | str = False,
+        tools: Tools | Sequence[Tools | None] | None = None,
+        documents: Sequence[Mapping[str, object]] | None = None,
+        chat_template: str | TemplateFunction | None = None,
+        max_length: int | None = None,
+        truncation: Truncation = None,
+        sanitize_control_tokens: bool | None = None,
+        on_error: Callable[[GputokError], object] | None = None,
+        **keywords: object,
+    ) -> Ragged:
+        """Conversations without padding, and their labels. `max_length` drops the oldest turns.
+
+        Other keywords are options of `encode_batch`, or go to the template. With `on_error`, an error
+        about one conversation is passed to it, and that row is left empty.
+        """
+        from gputok.chat.encoding import encode_chats
+
+        keywords |= {
+            "return_labels": return_labels,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+            "documents": documents,
+            "chat_template": chat_template,
+            "max_length": max_length,
+            "truncation": truncation,
+            "sanitize_control_tokens": sanitize_control_tokens,
+        }
+        return encode_chats(self, conversations, on_error, keywords)
+
+    def conversation(
+        self, messages: Messages, tools: Tools | None = None, **keywords: object
+    ) -> Conversation:
+        """A conversation that grows by tokens, ready for the model's turn. Keywords go to the template."""
+        return Conversation(self, messages, {"tools": tools, **keywords})
 
     def decode(
         self,
@@ -573,7 +635,7 @@ class Tokenizer:
             self._encoder = (FunctionEncoder if spec.host_function else encoder_for)(spec, device, like)
             if spec.row_cuts:
                 self._encoder = CuttingEncoder(self._encoder, spec.row_cuts)
-            self._decoder = Decoder(spec, self._vocabulary)
+            self._decoder = IdDecoder(spec, self._vocabulary)
         self._adopt(
             settled(settings, spec, self._vocabulary.id_of, dict(spec.roles) if roles is None else roles)
         )
