@@ -135,10 +135,6 @@ class BpeModel:
     end_of_word_suffix: str | None = None
     ignore_merges: bool = False
     dropout: float | None = None
-    # Set for sentencepiece, which settles unknown characters after merging rather than before.
-    late_unk_id: int | None = None
-    hidden_from: int | None = None  # Ids from here up are characters that exist only to be merged.
-    unused: Sequence[tuple[int, int, int, int]] = ()  # Id, left, right, bytes in left: split back.
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,6 +142,8 @@ class SentencePieceBpeModel(BpeModel):
     """sentencepiece's BPE, which settles unknown characters after merging rather than before."""
 
     unk_id: int = 0
+    hidden_from: int | None = None  # Ids from here up are characters that exist only to be merged.
+    unused: Sequence[tuple[int, int, int, int]] = ()  # Id, left, right, bytes in left: split back.
 
 
 @dataclass(frozen=True, eq=False)

@@ -232,9 +232,7 @@ def _model(
         vocab = of_kind(NORMAL, USER_DEFINED)
         return specs.WordLevelModel(vocab, texts[unk_id], unk_id, byte_ids, splits_at_word_marks=True)
     if kind == CHAR:
-        return specs.SentencePieceBpeModel(
-            of_kind(NORMAL), [], texts[unk_id], True, byte_ids, late_unk_id=unk_id, unk_id=unk_id
-        )
+        return specs.SentencePieceBpeModel(of_kind(NORMAL), [], texts[unk_id], True, byte_ids, unk_id=unk_id)
 
     vocab, unused = of_kind(NORMAL, UNUSED), of_kind(UNUSED)
     order = {score: rank for rank, score in enumerate(sorted(set(scores), reverse=True))}
@@ -251,7 +249,6 @@ def _model(
         unk_token=texts[unk_id],
         fuse_unk=True,
         byte_ids=byte_ids,
-        late_unk_id=unk_id,
         unk_id=unk_id,
         hidden_from=len(texts),
         unused=[

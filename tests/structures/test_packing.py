@@ -60,7 +60,7 @@ def test_known_objects_are_left_out():
 
 def test_a_vocabulary_is_unpacked_when_it_is_first_read():
     vocab, unused = {f"t{k}": k for k in range(1000)}, [(k, 1, 2, 3) for k in range(1000)]
-    model = unpack(pack(spec.BpeModel(vocab, np.ones((9, 4), np.int32), "t0", unused=unused)))
+    model = unpack(pack(spec.SentencePieceBpeModel(vocab, np.ones((9, 4), np.int32), "t0", unused=unused)))
     assert isinstance(model, spec.BpeModel) and model.unk_token == "t0"
     assert not {"vocab", "unused"} & vars(model).keys()
     assert model.vocab == vocab and model.vocab is model.vocab and model.merges.sum() == 36
