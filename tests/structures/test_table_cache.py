@@ -94,7 +94,7 @@ def test_other_code_builds_again(folder, monkeypatch):
     trained.load("gpt2")
     monkeypatch.setattr(table_cache, "_builders", lambda: "edited")
     trained.load("gpt2")
-    assert len(list(folder.glob("spec-*"))) == len(list(folder.glob("plain-*"))) == 2
+    assert len(list(folder.glob("spec-*"))) == len(list(folder.glob("common-*"))) == 2
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_the_size_is_bounded(folder, monkeypatch):
     for spaces in range(1, 12):
         Tokenizer.from_bytes(trained.source("gpt2") + b" " * spaces, "cpu")
     assert 0 < sum(path.stat().st_size for path in folder.iterdir()) <= 2e6
-    assert len(list(folder.glob("plain-*"))) < 11
+    assert 0 < len(list(folder.glob("spec-*"))) < 11
 
 
 def test_it_can_be_turned_off(folder, monkeypatch):
