@@ -5,8 +5,8 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from gputok import Text
-from gputok.cli import app, compile
+from gputok import Text, pad_sequences
+from gputok.cli import ahead_of_time, app
 from gputok.collate.options import CALL_OPTIONS, ENCODING_OPTIONS
 from gputok.errors import InvalidValueError, StorageError
 from gputok.runtime.kernel import Kernel
@@ -66,6 +66,9 @@ def use_everything(tok):
     tok.decode(ids), tok.batch_decode(torch.tensor([ids], dtype=torch.int32), skip_special_tokens=True)
     tok.decode_stream(ids).step(ids[1]), tok.decode_streams([ids]).step(ids[1:2]), tok.token_bytes()
     tok.tokenize(many[0]), tok.normalize(many[0]), tok.chunk(many[:3], max_tokens=12)
+    rows = tok.encode_batch(many[:9], many[:9], return_word_ids=True, return_offsets_mapping=True)
+    pad_sequences(rows, 0), tok.decode_to_text(rows), tok.find_stops(rows, ["the"])
+    tok.retokenize(rows, tok, return_alignment=True)
     tok.apply_chat_template([{"role": "user", "content": "Hi"}], chat_template="{{ messages[0].content }}")
 
 
@@ -93,14 +96,14 @@ def names(builds):
 @pytest.mark.parametrize("family", ["bert", "t5", "llama", "spm unigram"])
 @pytest.mark.slow
 def test_its_calls_reach_every_kernel_that_other_calls_do(family, used):
-    compile.use_kernels(trained.load(family), cuda=False)
+    ahead_of_time.build_kernels(trained.load(family), cuda=False)
     compiled = set(used)
     use_everything(trained.load(family))
     assert names(used - compiled) == []
 
 
 def test_its_ptx_is_what_a_gpu_asks_for(used):
-    compile.use_kernels(trained.load("llama"), cuda=True)
+    ahead_of_time.build_kernels(trained.load("llama"), cuda=True)
     compiled = set(used)
     used.clear()
     tok = on("simulated", trained.load("llama"), check_races=False)

@@ -1,0 +1,101 @@
+"""Fills the cache for one tokenizer, so that no later call has to compile.
+
+The schedules and the decoder list their kernels. What is left is the same for every tokenizer: the
+kernels that read strings, divide batches and lay out rows on the host. A few small calls reach those.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from gputok.backends.cpu.building import compile_spec
+from gputok.backends.devices import CudaDecodeDriver, backend_for, cuda_kernels
+from gputok.collate.padding import pad_sequences
+from gputok.compile.pipeline import Pipeline
+from gputok.compile.schedule import Mode
+from gputok.errors import InvalidValueError, StorageError, UnsupportedError
+from gputok.inputs.packing import pack_short_strings
+from gputok.inputs.text import Text
+from gputok.runtime import cache, host
+from gputok.runtime.kernel import KERNELS
+from gputok.runtime.signature import flatten
+from gputok.spec import BpeModel, UnigramModel
+from gputok.structures.tensors import CPU
+from gputok.tokenizer import Tokenizer
+
+_SENTENCE = "The café has 12 chairs, and no table. "
+_CHUNK_WEIGHT = 256  # So small that a short text is divided as a long one is.
+
+
+def writable_cache() -> Path:
+    """Every user trusts what root compiled, so a folder that root makes here is one that all can read."""
+    folder, is_root = cache.folder(), os.name == "posix" and os.getuid() == 0
+    with contextlib.suppress(OSError):
+        folder.mkdir(0o755 if is_root else 0o700, parents=True)
+    if not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
+        raise StorageError(f"{folder} cannot be written to. Set GPUTOK_CACHE to another folder.")
+    return folder
+
+
+def build_kernels(tok: Tokenizer, cuda: bool) -> None:
+    """Asks for every build of a kernel that this tokenizer, which is on the CPU, can need."""
+    pipeline = tok._encoder.backend.pipeline
+    # Building tables runs kernels too, so it is done even if they are cached. A copy of a spec never is.
+    for each in (pipeline, compile_spec(dataclasses.replace(pipeline.spec))):
+        for mode in _modes(each):
+            for kernel, signature in backend_for(each, CPU).kernels(mode):
+                kernel.on_host(signature)
+            for kernel, signature in cuda_kernels(each, mode) if cuda else ():
+                kernel.ptx(signature)
+    for kernel, arguments in tok._decoder.builds(None):
+        kernel.on_host(flatten(arguments, []))
+    for kernel, arguments in tok._decoder.builds_for(CudaDecodeDriver) if cuda else ():
+        kernel.ptx(flatten(arguments, []))
+    _run_host_kernels(tok.to("cpu"))
+
+
+def store_kernels() -> int:
+    """Returns their number. An image is often run on another machine, hence the portable code."""
+    processors = host.processor(), host.portable_processor()
+    entries = [entry for kernel in KERNELS for entry in kernel.store_builds(processors)]
+    if not all(entry.read() for entry in entries):
+        raise StorageError(f"The kernels could not be kept in {cache.folder()}. Is the disk full?")
+    return len(entries)
+
+
+def _modes(pipeline: Pipeline) -> Iterator[Mode]:
+    for positions in (False, True):
+        yield Mode("ids", positions)
+        if isinstance(pipeline.spec.model, BpeModel | UnigramModel):
+            yield Mode("samples", positions)
+
+
+def _run_host_kernels(tok: Tokenizer) -> None:
+    """It makes the tokenizer's chunks tiny, so it must be given a copy."""
+    vars(tok._encoder.backend)["chunk_weight"] = _CHUNK_WEIGHT
+    long_row = _SENTENCE * (_CHUNK_WEIGHT // 8)
+    # Empty rows go through even if the model refuses the sentence.
+    for texts, dtype, limit in itertools.product(
+        ([""], [long_row, ""]), (torch.int64, torch.int32), (None, 64)
+    ):
+        for rows in ([texts], [Text.from_strings(texts)], [texts, texts]):
+            with contextlib.suppress(InvalidValueError, UnsupportedError):
+                tok(
+                    *rows,
+                    dtype=dtype,
+                    max_length=limit,
+                    return_offsets_mapping=True,
+                    return_sequence_ids=True,
+                )
+                tok.encode_batch(*rows, dtype=dtype, max_length=limit)
+                located = tok.encode_batch(*rows, dtype=dtype, max_length=limit, return_offsets_mapping=True)
+                pad_sequences(located, pad_id=0)
+    pack_short_strings([_SENTENCE], 2 * len(_SENTENCE), lambda count, dtype: torch.empty(count, dtype=dtype))
+    # `normalize` runs the normalisers one by one, and some decoders run a normaliser's kernels.
+    tok.normalize(_SENTENCE)
+    tok.batch_decode([range(min(len(tok), 500))], unknown_ids="skip")
