@@ -1,27 +1,58 @@
-"""vLLM's `--tokenizer-mode gputok`. vLLM finds `register` through the package's entry point."""
+"""vLLM's `--tokenizer-mode gputok`. vLLM finds `register` through the package's entry point.
 
-from typing import Any
+A mode chooses a tokenizer's class, the renderer of its chats and how both are loaded, and many models
+have a mode of their own. Only vLLM knows which. So this mode becomes `auto` before vLLM reads it, and
+the tokenizer that `auto` gives is then accelerated in place.
+"""
 
-from gputok.integrations.acceleration.api import accelerate
+import functools
+from typing import Any, TypeVar
 
+AnyTokenizer = TypeVar("AnyTokenizer")
 MODE = "gputok"
 
 
 def register() -> None:
-    """vLLM looks a mode up twice: for its tokenizer, and for the renderer of its prompts and chats."""
-    from vllm.renderers.registry import RENDERER_REGISTRY
+    from vllm.config import ModelConfig
     from vllm.tokenizers import TokenizerRegistry
+    from vllm.tokenizers.registry import cached_tokenizer_from_config
 
-    if MODE not in TokenizerRegistry.tokenizers:  # vLLM may load a plug-in more than once.
-        TokenizerRegistry.register(MODE, __name__, AcceleratedTokenizerLoader.__name__)
-        RENDERER_REGISTRY.register(MODE, *RENDERER_REGISTRY.renderers["hf"])
+    if MODE in TokenizerRegistry.tokenizers:  # vLLM may load a plug-in more than once.
+        return
+    TokenizerRegistry.register(MODE, __name__, AcceleratedTokenizerLoader.__name__)
+    resolve = ModelConfig.__post_init__  # This is where `auto` becomes the mode of the model's architecture.
+
+    @functools.wraps(resolve)
+    def resolve_and_accelerate(config: ModelConfig, *arguments: object, **keywords: object) -> None:
+        is_ours = config.tokenizer_mode.lower() == MODE
+        if is_ours:
+            config.tokenizer_mode = "auto"
+        resolve(config, *arguments, **keywords)
+        if is_ours:  # The renderer will get the same object from vLLM's cache.
+            _accelerated(cached_tokenizer_from_config(config))
+
+    ModelConfig.__post_init__ = resolve_and_accelerate
 
 
 class AcceleratedTokenizerLoader:
-    @classmethod
-    def from_pretrained(cls, *arguments: Any, **options: Any) -> Any:
-        """The tokenizer of vLLM's `hf` mode, accelerated on the CPU: the GPU's memory is the model's."""
-        from vllm.tokenizers import TokenizerRegistry
+    """For `get_tokenizer(name, tokenizer_mode="gputok")`, which has no model's config."""
 
-        options.setdefault("mistral_format", False)  # As vLLM does for its `hf` mode.
-        return accelerate(TokenizerRegistry.load_tokenizer("hf", *arguments, **options), "cpu")
+    @classmethod
+    def from_pretrained(cls, *arguments: Any, **options: Any) -> object:
+        from vllm.tokenizers import get_tokenizer
+
+        return _accelerated(get_tokenizer(*arguments, **options, tokenizer_mode="auto"))
+
+
+def _accelerated(tokenizer: AnyTokenizer) -> AnyTokenizer:
+    """On the CPU, since the GPU's memory is the model's. Every vLLM process imports this module."""
+    from transformers import PreTrainedTokenizerBase
+
+    from gputok.integrations.acceleration.api import accelerate
+    from gputok.integrations.acceleration.report import log_fallback
+
+    if isinstance(tokenizer, PreTrainedTokenizerBase):
+        accelerate(tokenizer, "cpu")
+    elif tokenizer is not None:  # None is for --skip-tokenizer-init.
+        log_fallback(tokenizer, "it is not a transformers tokenizer")
+    return tokenizer
