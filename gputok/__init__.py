@@ -13,10 +13,12 @@ from gputok.version import VERSION
 __version__ = VERSION
 _MODULES = {
     "Batch": "batch",
+    "Conversation": "chat.conversation",
     "CorpusDataset": "corpus.dataset",
     "DecodeStream": "decoders.stream",
     "DecodeStreams": "decoders.stream",
     "Decoder": "decoders.standalone",
+    "Markup": "collate.parts",
     "NormalizedString": "normalized",
     "PackedDataset": "loader",
     "PackedLoader": "loader",
@@ -39,8 +41,10 @@ __all__ += _MODULES
 
 if TYPE_CHECKING:  # The same names, for editors and type checkers.
     from gputok.batch import Batch as Batch
+    from gputok.chat.conversation import Conversation as Conversation
     from gputok.collate.padding import attention_mask as attention_mask
     from gputok.collate.padding import pad_sequences as pad_sequences
+    from gputok.collate.parts import Markup as Markup
     from gputok.corpus.dataset import CorpusDataset as CorpusDataset
     from gputok.corpus.run import tokenize_corpus as tokenize_corpus
     from gputok.decoders.standalone import Decoder as Decoder

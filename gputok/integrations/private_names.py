@@ -4,15 +4,17 @@ Other modules reach these names through the functions here. The exception is a m
 override, which has to be spelled where it is defined; those are listed here. Each `check_` function
 raises if the installed version differs, since carrying on could give wrong results silently.
 
-`GputokTokenizer` also defines `_tokenizer`, which the token classification pipeline reads. A test
-runs that pipeline.
+`GputokTokenizer` also defines `_tokenizer`, which the token classification pipeline reads;
+`_convert_id_to_token`, for `generate(stop_strings=)`; and `_encode_without_added_tokens`, for
+`sanitize_control_tokens`. Tests run all three.
 """
 
 import ctypes
 import functools
 import inspect
 from collections.abc import Iterable, Sized
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import tokenizers
 import transformers
@@ -20,6 +22,7 @@ from transformers import PreTrainedTokenizerBase, TokenizersBackend
 from transformers.tokenization_utils_base import TruncationStrategy
 from transformers.utils import PaddingStrategy
 
+from gputok.collate.options import Side
 from gputok.errors import UnsupportedError
 
 # The base class calls these, and `GputokTokenizer` defines them.
@@ -38,14 +41,14 @@ class EncodeOptions(NamedTuple):
     """
 
     add_special_tokens: bool = True
-    padding_strategy: Any = PaddingStrategy.DO_NOT_PAD
-    truncation_strategy: Any = TruncationStrategy.DO_NOT_TRUNCATE
+    padding_strategy: PaddingStrategy = PaddingStrategy.DO_NOT_PAD
+    truncation_strategy: TruncationStrategy = TruncationStrategy.DO_NOT_TRUNCATE
     max_length: int | None = None
     stride: int = 0
     is_split_into_words: bool = False
     pad_to_multiple_of: int | None = None
-    padding_side: str | None = None
-    return_tensors: Any = None
+    padding_side: Side | None = None
+    return_tensors: str | None = None
     return_token_type_ids: bool | None = None
     return_attention_mask: bool | None = None
     return_overflowing_tokens: bool = False
@@ -56,15 +59,15 @@ class EncodeOptions(NamedTuple):
     split_special_tokens: bool | None = None
 
 
-def overridden_encoding_step(tokenizer: Any) -> str | None:
+def overridden_encoding_step(tokenizer: TokenizersBackend) -> str | None:
     return _first_overridden(tokenizer, _ENCODING_STEPS)
 
 
-def overridden_decoding_step(tokenizer: Any) -> str | None:
+def overridden_decoding_step(tokenizer: TokenizersBackend) -> str | None:
     return _first_overridden(tokenizer, _DECODING_STEPS)
 
 
-def _first_overridden(tokenizer: Any, steps: Iterable[str]) -> str | None:
+def _first_overridden(tokenizer: TokenizersBackend, steps: Iterable[str]) -> str | None:
     """The name of a step that this tokenizer, or its class, does in its own way."""
     for name in steps:
         if getattr(getattr(tokenizer, name), "__func__", None) is not getattr(TokenizersBackend, name):
@@ -72,13 +75,13 @@ def _first_overridden(tokenizer: Any, steps: Iterable[str]) -> str | None:
     return None
 
 
-def warn_if_too_long(tokenizer: Any, rows: Iterable[Sized], options: EncodeOptions) -> None:
+def warn_if_too_long(tokenizer: TokenizersBackend, rows: Iterable[Sized], options: EncodeOptions) -> None:
     """Gives transformers' own warning about a row that is longer than `model_max_length`."""
     for row in rows:
         tokenizer._eventual_warn_about_too_long_sequence(row, options.max_length, options.verbose)
 
 
-def cleans_up_spaces(tokenizer: Any, asked: bool | None) -> bool:
+def cleans_up_spaces(tokenizer: TokenizersBackend, asked: bool | None) -> bool:
     """Whether `_decode` would pass its text through `clean_up_tokenization`."""
     if not (tokenizer.clean_up_tokenization_spaces if asked is None else asked):
         return False
@@ -87,7 +90,12 @@ def cleans_up_spaces(tokenizer: Any, asked: bool | None) -> bool:
     return not is_bpe or getattr(tokenizer, _CLEANS_BPE, True)  # Before it had that flag, it always did.
 
 
-def model_address(model: Any) -> int:
+def encode_marked_chat(tokenizer: PreTrainedTokenizerBase, chat: object) -> list[int]:
+    """Only a transformers that marks chats has this function."""
+    return transformers.utils.chat_template_utils.encode_marked_chat(tokenizer, chat)
+
+
+def model_address(model: tokenizers.models.Model) -> int:
     """Where a tokenizers model lies in memory, which tells it from every other living model.
 
     `backend.model` makes a new Python object each time, so `is` cannot tell whether the model was
@@ -97,7 +105,7 @@ def model_address(model: Any) -> int:
     return ctypes.c_size_t.from_address(id(model) + object.__basicsize__).value
 
 
-def _require(holds: bool, library: Any, what: str) -> None:
+def _require(holds: bool, library: ModuleType, what: str) -> None:
     if not holds:
         raise UnsupportedError(
             f"gputok does not know {library.__name__} {library.__version__}: {what} has changed. "

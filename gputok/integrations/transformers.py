@@ -1,35 +1,32 @@
 """A transformers tokenizer that runs on gputok's kernels."""
 
-import functools
+import json
 import os
+from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from transformers import AddedToken, BatchEncoding, PreTrainedTokenizerBase
 
-from gputok.errors import InvalidValueError, UnsupportedError
-from gputok.formats.editing import with_edges
+from gputok.chat.control import without_added_tokens
+from gputok.errors import InvalidTypeError, UnsupportedError
+from gputok.formats import edits
 from gputok.formats.live import config_from
 from gputok.formats.settings import ROLES, config_of, settings_from
-from gputok.integrations.columns import columns_of
-from gputok.integrations.encodings import LazyColumns, RowEncoding
-from gputok.integrations.private_names import check_adapter_names
+from gputok.integrations import results
+from gputok.integrations.calls import Rows, TokenizerCall, read_call, read_rows
+from gputok.integrations.encodings import EncodingSource, processor_like
+from gputok.integrations.private_names import EncodeOptions, check_adapter_names, encode_marked_chat
+from gputok.spec import PieceDecoder
 from gputok.tokenizer import Tokenizer
-
-_PASSED_ON = (
-    "add_special_tokens",
-    "is_split_into_words",
-    "return_overflowing_tokens",
-    "return_special_tokens_mask",
-    "return_offsets_mapping",
-)
-_DETAILS = "offsets_mapping", "word_ids", "sequence_ids", "special_tokens_mask", "token_type_ids"
 
 
 class GputokTokenizer(PreTrainedTokenizerBase):
     """Made by `Tokenizer.as_transformers`. Its defaults and return types are transformers' own."""
 
     is_fast = True
+    _source: EncodingSource | None = None
 
     def __init__(self, tok: Tokenizer) -> None:
         check_adapter_names()
@@ -40,7 +37,7 @@ class GputokTokenizer(PreTrainedTokenizerBase):
         super().__init__(**config, extra_special_tokens=others)
 
     @classmethod
-    def from_pretrained(cls, name_or_folder: Any, **options: Any) -> "GputokTokenizer":
+    def from_pretrained(cls, name_or_folder: str | os.PathLike[str], **options: Any) -> "GputokTokenizer":
         return cls(Tokenizer.from_pretrained(name_or_folder, **options))
 
     @property
@@ -59,15 +56,16 @@ class GputokTokenizer(PreTrainedTokenizerBase):
     def __getstate__(self) -> dict[str, Any]:
         """The same in every run, since `datasets` hashes it; and never tied to a GPU."""
         tok = self._tok if self._tok.device.type == "cpu" else self._tok.to("cpu")
-        return vars(self) | {"_tok": tok, "_process": None}
+        state = {name: value for name, value in vars(self).items() if name != "_source"}
+        return state | {"_tok": tok, "_process": None}
 
-    def save_pretrained(self, save_directory: Any, **_: Any) -> tuple[str, ...]:
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **_: object) -> tuple[str, ...]:
         return tuple(map(str, self.gputok_tokenizer.save_pretrained(save_directory)))
 
     # The vocabulary.
 
     @property
-    def _tokenizer(self) -> Any:
+    def _tokenizer(self) -> SimpleNamespace:
         """The token classification pipeline reads the model's subword prefix from here."""
         return SimpleNamespace(model=SimpleNamespace(**self._tok.model_details()))
 
@@ -84,7 +82,7 @@ class GputokTokenizer(PreTrainedTokenizerBase):
     vocab = property(get_vocab)
 
     @property
-    def added_tokens_decoder(self) -> dict[int, Any]:
+    def added_tokens_decoder(self) -> dict[int, AddedToken]:
         flags = "single_word", "lstrip", "rstrip", "normalized", "special"
         tokens = sorted(self._tok._vocabulary.spec.added_tokens, key=lambda token: token.id)
         return {t.id: AddedToken(t.content, **{flag: getattr(t, flag) for flag in flags}) for t in tokens}
@@ -94,7 +92,7 @@ class GputokTokenizer(PreTrainedTokenizerBase):
 
     added_tokens_encoder = property(get_added_vocab)
 
-    def _add_tokens(self, new_tokens: list[Any], special_tokens: bool = False) -> int:
+    def _add_tokens(self, new_tokens: list[str | AddedToken], special_tokens: bool = False) -> int:
         before = len(self)
         self._tok = self._here().with_tokens(new_tokens, special=special_tokens)
         return len(self) - before
@@ -103,7 +101,12 @@ class GputokTokenizer(PreTrainedTokenizerBase):
         index = self._tok.token_to_id(token)
         return self._tok.token_to_id(self.unk_token) if index is None else index
 
-    def convert_ids_to_tokens(self, ids: Any, skip_special_tokens: bool = False) -> Any:
+    def _convert_id_to_token(self, index: int) -> str | None:
+        return self._tok.id_to_token(index)
+
+    def convert_ids_to_tokens(
+        self, ids: int | Iterable[int], skip_special_tokens: bool = False
+    ) -> str | list[str | None] | None:
         if isinstance(ids, int):
             return self._tok.id_to_token(ids)
         skipped = set(self.all_special_ids if skip_special_tokens else ())
@@ -135,7 +138,7 @@ class GputokTokenizer(PreTrainedTokenizerBase):
         if (bos, eos) != (self.add_bos_token, self.add_eos_token):
             before = {self.bos_token: self.bos_token_id} if bos and self.bos_token else {}
             after = {self.eos_token: self.eos_token_id} if eos and self.eos_token else {}
-            self._tok = self._here()._edited(with_edges(self._tok._source, before, after))
+            self._tok = self._here()._edited(edits.with_template(self._tok._vocabulary.spec, before, after))
 
     # Encoding.
 
@@ -143,82 +146,48 @@ class GputokTokenizer(PreTrainedTokenizerBase):
         self, text: Any, pair: Any = None, add_special_tokens: bool = False, **options: Any
     ) -> list[str]:
         ids = self(text, pair, add_special_tokens=add_special_tokens, **options)["input_ids"]
-        return list(self.convert_ids_to_tokens(ids))
+        return [self._tok.id_to_token(index) or "" for index in ids]
 
-    def _encode_plus(self, text: Any, text_pair: Any = None, return_tensors: Any = None, **given: Any) -> Any:
-        options, words = self._options(given), given.get("is_split_into_words")
-        is_batch = not isinstance(text, str) and not (words and (not len(text) or isinstance(text[0], str)))
-        if not is_batch:
-            text, text_pair = [text], [text_pair] if text_pair else None
-        elif (
-            text_pair is None
-            and len(text)
-            and isinstance(text[0], list | tuple)
-            and not (words and (not text[0] or isinstance(text[0][0], str)))
-        ):
-            text, text_pair = zip(*text)
-        pad_id = self.pad_token_id if options.pop("pads") else None
-        as_tensors = return_tensors is not None and pad_id is not None
-        run = functools.partial(columns_of, self._here(), list(text), text_pair, pad_id)
-        columns = run(options, as_tensors)
-        rows, wants_mask = len(columns["input_ids"]), given.get("return_attention_mask")
-        if wants_mask is False or (wants_mask is None and "attention_mask" not in self.model_input_names):
-            del columns["attention_mask"]
-        if given.get("return_length"):
-            columns["length"] = list(map(len, columns["input_ids"]))
-        if not is_batch and return_tensors is None and not given.get("return_overflowing_tokens"):
-            columns = {name: values if name == "length" else values[0] for name, values in columns.items()}
-        lazy = LazyColumns(
-            functools.partial(run, options | {f"return_{name}": True for name in _DETAILS}, False)
-        )
-        encodings = [RowEncoding(lazy, row, 1 + (text_pair is not None)) for row in range(rows)]
-        return BatchEncoding(columns, encodings or None, tensor_type=return_tensors)
-
-    def _options(self, given: dict[str, Any]) -> dict[str, Any]:
+    def _encode_plus(self, text: Any, text_pair: Any = None, **given: Any) -> BatchEncoding:
+        options = EncodeOptions(**{name: given[name] for name in EncodeOptions._fields if name in given})
+        call = read_call(self, _rows_of(text, text_pair, options.is_split_into_words), options)
         if given.get("sanitize_control_tokens"):
-            raise UnsupportedError("For sanitize_control_tokens, call apply_chat_template.")
-        padding, truncation = (
-            getattr(given.get(f"{name}_strategy"), "value", None) for name in ("padding", "truncation")
-        )
-        pads, types, splits = (
-            padding in ("longest", "max_length"),
-            given.get("return_token_type_ids"),
-            given.get("split_special_tokens"),
-        )
-        return {name: given[name] for name in _PASSED_ON if name in given} | {
-            "pads": pads,
-            "padding": padding if pads else True,
-            "padding_side": (given.get("padding_side") or self.padding_side) if pads else "right",
-            "pad_to_multiple_of": given.get("pad_to_multiple_of") if pads else None,
-            "truncation": truncation or False,
-            "truncation_side": self.truncation_side,
-            "max_length": given.get("max_length"),
-            "stride": given.get("stride") or 0,
-            "split_special_tokens": self.split_special_tokens if splits is None else splits,
-            "return_token_type_ids": "token_type_ids" in self.model_input_names if types is None else types,
-        }
+            return self._encode_marked_chats(call)
+        tok = self._here()
+        if getattr(tok._vocabulary.spec.model, "dropout", None):
+            call = call._replace(seed=int(torch.randint(1 << 62, (), device="cpu")))
+        if self._source is None or self._source.tok is not tok:
+            self._source = EncodingSource(tok, processor_like(tok))
+        return results.encode(self._source, call)[0]
 
-    def apply_chat_template(self, conversation: Any, *arguments: Any, **options: Any) -> Any:
-        """With `sanitize_control_tokens=True`, gputok's own guard does the work."""
-        if not options.pop("sanitize_control_tokens", None) or not options.get("tokenize", True):
-            return super().apply_chat_template(conversation, *arguments, **options)
-        if arguments or options.pop("return_assistant_tokens_mask", False):
-            raise InvalidValueError(
-                "With sanitize_control_tokens, pass keywords only, and no assistant mask."
-            )
-        shape = {
-            name: options.pop(name, default)
-            for name, default in (("padding", False), ("return_tensors", None))
-        }
-        as_dict, longest = options.pop("return_dict", True), options.pop("max_length", None)
-        limit = {"max_length": longest, "truncation": True} if options.pop("truncation", False) else {}
-        batch = self.gputok_tokenizer.apply_chat_template(conversation, **options, **limit)
-        rows = [ids[mask != 0].tolist() for ids, mask in zip(batch["input_ids"], batch["attention_mask"])]
-        is_flat = isinstance(conversation[0], dict) and shape["return_tensors"] is None
-        padded = self.pad({"input_ids": rows[0] if is_flat else rows}, max_length=longest, **shape)
-        return padded if as_dict else padded["input_ids"]
+    def _encode_marked_chats(self, call: TokenizerCall) -> BatchEncoding:
+        """Chats in which `apply_chat_template` has marked the control tokens that are to stay text."""
+        options, cut = call.options, call.truncating
+        if options.add_special_tokens and self.num_special_tokens_to_add():
+            raise UnsupportedError("sanitize_control_tokens=True needs add_special_tokens=False.")
+        rows = [encode_marked_chat(self, chat) for chat in call.rows.texts]
+        if cut:
+            kept = slice(cut.max_length) if cut.direction == "right" else slice(-cut.max_length, None)
+            rows = [row[kept] for row in rows]
+        shape = "max_length", "pad_to_multiple_of", "padding_side", "return_attention_mask", "return_tensors"
+        return self.pad(
+            {"input_ids": rows if call.rows.is_batch or options.return_tensors else rows[0]},
+            padding=options.padding_strategy,
+            **{name: getattr(options, name) for name in shape},
+        )
+
+    def _encode_without_added_tokens(self, text: str) -> list[int]:
+        return without_added_tokens(self._here(), text)
 
     # Decoding.
+
+    @property
+    def backend_tokenizer(self) -> SimpleNamespace:
+        """`generate(stop_strings=)` reads the decoder's steps from here, to match inside a character."""
+        decoder = self._tok._vocabulary.spec.decoder
+        names = ["byte_fallback"] if isinstance(decoder, PieceDecoder) else [step.name for step in decoder]
+        state = json.dumps([{"type": name.title().replace("_", "")} for name in names])
+        return SimpleNamespace(decoder=SimpleNamespace(__getstate__=lambda: state))
 
     def convert_tokens_to_string(self, tokens: list[str]) -> str:
         return self._tok.convert_tokens_to_string(tokens)
@@ -242,3 +211,16 @@ class GputokTokenizer(PreTrainedTokenizerBase):
             if cleans and self._tok.model_details()["model_type"] != "bpe"
             else text
         )
+
+
+def _rows_of(text: Any, text_pair: Any, are_words: bool) -> Rows:
+    """Unlike transformers, it also takes arrays and the columns of a dataset."""
+    text, text_pair = (
+        list(each) if isinstance(each, Iterable) and not isinstance(each, str) else each
+        for each in (text, text_pair)
+    )
+    if rows := read_rows(text, text_pair, are_words):
+        return rows
+    if isinstance(text, list) and isinstance(text_pair, list | None):
+        return Rows(text, text_pair, True)  # gputok's own error names the row.
+    raise InvalidTypeError("text and text_pair must each be one text, or each be a list of texts.")

@@ -133,6 +133,57 @@ def test_the_rest_of_the_interface(tmp_path):
     )
 
 
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])
+def test_stop_strings(family):
+    adapter, reference = both(family)
+    stops = ["of the", "你好"][: 1 + (family != "bert")]
+    ids = torch.tensor([reference.encode("one of the 你好 two", add_special_tokens=False)])
+
+    def stopped(tokenizer):
+        transformers.generation.stopping_criteria.STOP_STRING_EMBEDDING_CACHE.clear()
+        criteria = transformers.StopStringCriteria(tokenizer, stops)
+        return [bool(criteria(ids[:, : end + 1], None)) for end in range(ids.shape[1])]
+
+    assert stopped(adapter) == stopped(reference) and sum(stopped(adapter)) == len(stops)
+    model, options = tiny("LlamaForCausalLM", adapter), {"max_new_tokens": 9, "do_sample": False}
+    free = model.generate(ids, **options)[0, ids.shape[1] :]
+    options["stop_strings"] = [reference.decode(free[2:4]).strip("\ufffd") or "the"]
+    found, expected = (model.generate(ids, tokenizer=each, **options) for each in (adapter, reference))
+    assert found.tolist() == expected.tolist()
+
+
+@pytest.mark.skipif(
+    not hasattr(transformers.TokenizersBackend, "_get_control_tokens"), reason="it is too old"
+)
+@pytest.mark.parametrize("listed", [None, ["<tool>"], []])
+@pytest.mark.parametrize("sanitizes", [False, True])
+def test_the_configs_control_token_keys(listed, sanitizes, tmp_path):
+    made = trained.transformers_twin("gpt2")
+    made.add_tokens(["<tool>", "<think>"])
+    made.chat_template = "{% for m in messages %}<s><think>{{ m.content }}</s>{% endfor %}"
+    made.chat_control_tokens, made.sanitize_control_tokens = listed, sanitizes
+    made.save_pretrained(tmp_path)
+    reference = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    Tokenizer.from_pretrained(tmp_path, "cpu").as_transformers().save_pretrained(tmp_path / "again")
+    adapter = Tokenizer.from_pretrained(tmp_path / "again", "cpu").as_transformers()
+    chat = [{"role": "user", "content": "a </s> b <tool> c <think> d"}]
+    shapes = {}, {"sanitize_control_tokens": not sanitizes}, {"truncation": True, "max_length": 7}
+    for options in shapes:
+        assert adapter.apply_chat_template(chat, **options) == reference.apply_chat_template(chat, **options)
+    options = {"padding": True, "return_tensors": "pt", "return_dict": False}
+    found, expected = (t.apply_chat_template([chat, chat * 2], **options) for t in (adapter, reference))
+    assert found.tolist() == expected.tolist()
+    assert found[0].tolist().count(adapter.convert_tokens_to_ids("<tool>")) == (not (sanitizes and listed))
+
+
+def test_a_sampled_calls_tokens_are_those_of_its_ids():
+    reference = trained.transformers_twin("gpt2")
+    reference.backend_tokenizer.model.dropout = 0.5
+    batch = Tokenizer.from_transformers(reference, "cpu").as_transformers()(TEXTS, TEXTS)
+    assert [len(batch.word_ids(row)) for row in range(len(TEXTS))] == list(map(len, batch.input_ids))
+    assert [row.ids for row in batch.encodings] == batch.input_ids
+
+
 @pytest.mark.parametrize(
     ("task", "kind", "family", "options"),
     [

@@ -7,13 +7,14 @@ from typing import Any, TypeVar
 from gputok.backends.devices import resolve_device
 from gputok.errors import InvalidTypeError, check_installed
 from gputok.integrations.acceleration.report import AccelerationReport, log_fallback
+from gputok.tokenizer import Device
 
 AnyTokenizer = TypeVar("AnyTokenizer")
 _WRITTEN_IN_PYTHON = "it is not backed by the tokenizers library"
 _unpatched: Any = None  # While patched, the classmethod that was `AutoTokenizer.from_pretrained`.
 
 
-def accelerate(tokenizer: AnyTokenizer, device: Any = None) -> AnyTokenizer:
+def accelerate(tokenizer: AnyTokenizer, device: Device = None) -> AnyTokenizer:
     """Makes a transformers tokenizer run its large calls on gputok, in place, and returns it.
 
     No result changes. What gputok cannot do exactly, the original does. `device` is where the
@@ -31,7 +32,7 @@ def accelerate(tokenizer: AnyTokenizer, device: Any = None) -> AnyTokenizer:
     return tokenizer
 
 
-def acceleration_report(tokenizer: Any) -> AccelerationReport:
+def acceleration_report(tokenizer: object) -> AccelerationReport:
     """How many of a tokenizer's calls ran on gputok, and why the others did not."""
     _check_is_tokenizer(tokenizer)
     from transformers import TokenizersBackend
@@ -45,7 +46,7 @@ def acceleration_report(tokenizer: Any) -> AccelerationReport:
     return AccelerationReport(0, {}, None if _is_adapter(tokenizer) else _WRITTEN_IN_PYTHON)
 
 
-def patch_transformers(device: Any = None) -> None:
+def patch_transformers(device: Device = None) -> None:
     """Until `unpatch_transformers`, `AutoTokenizer.from_pretrained` returns accelerated tokenizers."""
     global _unpatched
     check_installed("transformers", "transformers")
@@ -76,18 +77,18 @@ def unpatch_transformers() -> None:
         _unpatched = None
 
 
-def _is_tokenizer(value: Any) -> bool:
+def _is_tokenizer(value: object) -> bool:
     """Whoever holds a transformers tokenizer has imported transformers already."""
     transformers = sys.modules.get("transformers")
     return transformers is not None and isinstance(value, transformers.PreTrainedTokenizerBase)
 
 
-def _is_adapter(tokenizer: Any) -> bool:
+def _is_adapter(tokenizer: object) -> bool:
     """The result of `as_transformers` runs on gputok as it is."""
     return hasattr(type(tokenizer), "gputok_tokenizer")
 
 
-def _check_is_tokenizer(value: Any) -> None:
+def _check_is_tokenizer(value: object) -> None:
     if _is_tokenizer(value):
         return
     if isinstance(value, type):

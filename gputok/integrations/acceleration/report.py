@@ -1,7 +1,7 @@
 """How users learn what was accelerated."""
 
 import logging
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 logger = logging.getLogger("gputok")
 
@@ -16,7 +16,7 @@ class Declined(Exception):
     """The original has to do this call. The message says why. It never reaches the caller."""
 
 
-def log_fallback(tokenizer: Any, reason: str) -> None:
+def log_fallback(tokenizer: object, reason: str) -> None:
     logger.warning(
         "gputok leaves work to the original %s, with the same results at the usual speed, because %s. "
         "gputok.acceleration_report(tokenizer) has the details.",

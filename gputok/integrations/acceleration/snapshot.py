@@ -2,9 +2,12 @@
 
 tokenizers reports no edits, and a reference to a component that was taken at any time can edit it
 in place. So every accelerated call reads the backend's state again and compares it. That costs
-about a microsecond for each added token, and little else, whatever the size of the vocabulary.
+little, whatever the size of the vocabulary. Only added tokens are slow to read, so where there are
+many they are read once, and then again after each method that can change them.
 """
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import GetSetDescriptorType
 from typing import Any
@@ -16,6 +19,9 @@ from gputok.integrations.private_names import model_address
 
 _COMPONENTS = "normalizer", "pre_tokenizer", "post_processor", "decoder"
 _SAMPLED_TOKENS = 64
+MANY_ADDED_TOKENS = 512  # Each takes a microsecond to read and compare, and Gemma 3 has over 6,000.
+_ADDING_METHODS = "add_tokens", "add_special_tokens", "train", "train_from_iterator", "__setstate__"
+_REMEMBERED = "gputok_added_tokens"  # An attribute of the backend, which is neither copied nor saved.
 
 
 @dataclass(frozen=True)
@@ -28,21 +34,20 @@ class Snapshot:
     # Training is the one edit of a vocabulary in place. It shows in the size or in these tokens.
     vocab_size: int
     vocab_sample: list[str | None]
-    added_tokens: dict[int, Any]
+    added_tokens: dict[int, tokenizers.AddedToken]
     # The text that each normalised added token matches. The backend works it out when the token is
     # added or the normaliser is assigned, but not when the normaliser is edited in place.
     normalized_tokens: dict[int, str | None]
     # Keeps the model alive, so that no other can take its address.
-    model: Any = field(compare=False)
+    model: tokenizers.models.Model = field(compare=False)
 
 
-def take_snapshot(backend: Any) -> Snapshot:
+def take_snapshot(backend: tokenizers.Tokenizer) -> Snapshot:
     if type(backend) is not tokenizers.Tokenizer:
         raise Declined(f"its backend is a {type(backend).__name__}, not a tokenizers.Tokenizer")
-    model, added = backend.model, backend.get_added_tokens_decoder()
+    model, (added, normalized) = backend.model, _added_tokens(backend)
     size = backend.get_vocab_size(with_added_tokens=False)
     components = {name: _state_of(backend, name) for name in _COMPONENTS}
-    normalized = [k for k, token in added.items() if token.normalized] if components["normalizer"] else []
     return Snapshot(
         components=components,
         model_address=model_address(model),
@@ -50,12 +55,47 @@ def take_snapshot(backend: Any) -> Snapshot:
         vocab_size=size,
         vocab_sample=list(map(model.id_to_token, range(size - 1, -1, -(size // _SAMPLED_TOKENS + 1)))),
         added_tokens=added,
-        normalized_tokens={index: backend.id_to_token(index) for index in normalized},
+        normalized_tokens={
+            index: backend.id_to_token(index) for index in normalized if components["normalizer"]
+        },
         model=model,
     )
 
 
-def _state_of(backend: Any, name: str) -> bytes | None:
+def _added_tokens(backend: tokenizers.Tokenizer) -> tuple[dict[int, tokenizers.AddedToken], list[int]]:
+    """All of them by id, and the ids of those that are normalised."""
+    size = backend.get_vocab_size()  # It shows new tokens even if they came in some other way.
+    if (remembered := vars(backend).get(_REMEMBERED)) and remembered[0] == size:
+        return remembered[1]
+    added = backend.get_added_tokens_decoder()
+    found = added, [index for index, token in added.items() if token.normalized]
+    if len(added) >= MANY_ADDED_TOKENS:
+        _watch_adding_methods()
+        vars(backend)[_REMEMBERED] = size, found
+    return found
+
+
+@functools.cache
+def _watch_adding_methods() -> None:
+    """From now on they make their backend forget its remembered tokens, and otherwise do as before."""
+
+    def forgetting(method: Callable[..., object]) -> Callable[..., object]:
+        @functools.wraps(method)
+        def call_and_forget(
+            backend: tokenizers.Tokenizer, /, *arguments: object, **keywords: object
+        ) -> object:
+            try:
+                return method(backend, *arguments, **keywords)
+            finally:
+                vars(backend).pop(_REMEMBERED, None)
+
+        return call_and_forget
+
+    for name in _ADDING_METHODS:
+        setattr(tokenizers.Tokenizer, name, forgetting(getattr(tokenizers.Tokenizer, name)))
+
+
+def _state_of(backend: tokenizers.Tokenizer, name: str) -> bytes | None:
     component = getattr(backend, name)
     try:
         return None if component is None else component.__getstate__()
@@ -63,7 +103,7 @@ def _state_of(backend: Any, name: str) -> bytes | None:
         raise Declined(f"its {name} is written in Python") from error
 
 
-def _settings_of(model: Any) -> dict[str, Any]:
+def _settings_of(model: tokenizers.models.Model) -> dict[str, Any]:
     """A model's assignable attributes, such as `dropout` and `unk_token`."""
     members = vars(type(model)).items()
     return {
@@ -71,7 +111,7 @@ def _settings_of(model: Any) -> dict[str, Any]:
     }
 
 
-def check_plain_tokens(backend: Any, snapshot: Snapshot, splits: bool) -> None:
+def check_plain_tokens(backend: tokenizers.Tokenizer, snapshot: Snapshot, splits: bool) -> None:
     """A special token that is added again as a plain one is listed as plain, but stays special.
 
     That matters to `skip_special_tokens`, and to `split_special_tokens` (`splits`). Only decoding

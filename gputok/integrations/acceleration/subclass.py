@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from transformers import TokenizersBackend
 
-from gputok.integrations.acceleration.accelerator import Accelerator
-from gputok.integrations.acceleration.decoding import count_ids
+from gputok.integrations.acceleration.accelerator import Accelerator, count_ids
 from gputok.integrations.private_names import check_acceleration_names
+from gputok.tokenizer import Device
 
 
 class Accelerated(TokenizersBackend):
@@ -54,7 +54,7 @@ class Accelerated(TokenizersBackend):
         return decode(sequences, skip_special_tokens, **options)
 
 
-def attach_accelerator(tokenizer: Any, device: Any) -> None:
+def attach_accelerator(tokenizer: TokenizersBackend, device: Device) -> None:
     """Builds the tables first, so that an error, as for a wrong device, leaves the tokenizer alone."""
     check_acceleration_names()
     if isinstance(tokenizer, Accelerated) and device is None:
@@ -65,7 +65,7 @@ def attach_accelerator(tokenizer: Any, device: Any) -> None:
     _move_to_subclass(tokenizer, accelerator)
 
 
-def _move_to_subclass(tokenizer: Any, accelerator: Accelerator) -> None:
+def _move_to_subclass(tokenizer: TokenizersBackend, accelerator: Accelerator) -> None:
     tokenizer.gputok_accelerator = accelerator
     if not isinstance(tokenizer, Accelerated):
         tokenizer.__class__ = _subclass_of(type(tokenizer))
@@ -92,7 +92,7 @@ def _from_pretrained(cls: Any, *arguments: Any, **options: Any) -> Any:
     return cls._plain_class.from_pretrained(*arguments, **options)
 
 
-def _reduce(tokenizer: Any) -> tuple[Any, ...]:
+def _reduce(tokenizer: TokenizersBackend) -> tuple[Any, ...]:
     """For copies and pickles, which cannot find the subclass by its name.
 
     They make an object of the plain class, in that class's own way if it has one, and move it again.

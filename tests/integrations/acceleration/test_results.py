@@ -1,6 +1,8 @@
 """What the random sequences in test_accelerator.py do not reach."""
 
 import copy
+import functools
+import operator
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,40 +10,80 @@ import pytest
 import tokenizers
 import transformers
 
+from gputok.integrations.acceleration import mirror
 from tests.integrations.acceleration.twins import DOCUMENTS, Twins, details, small
 
 
-def test_encodings_are_those_of_the_call_whatever_changes_afterwards():
-    twins, texts = small("roberta"), list(DOCUMENTS)
-    expected, found = (
-        t(texts, padding=True, truncation=True, max_length=9) for t in (twins.plain, twins.fast)
-    )
+def on_gputok(twins, *texts, **options):
+    before = twins.accelerated_calls()
+    result = twins.fast(*texts, **options)
+    assert twins.accelerated_calls() == before + 1
+    return result
+
+
+@pytest.fixture
+def no_original(monkeypatch):
+    monkeypatch.setattr(mirror._FrozenBackend, "encode", None)
+
+
+@pytest.mark.parametrize("family", ["roberta", "t5"])
+def test_encodings_are_those_of_the_call_whatever_changes_afterwards(family):
+    twins, texts = small(family), [*DOCUMENTS, "unknown: 𝔘"]
+    options = {"padding": True, "truncation": True, "max_length": 9}
+    expected, found = twins.plain(texts, **options), on_gputok(twins, texts, **options)
     twins.fast.add_tokens(["the"])
+    twins.fast.backend_tokenizer.post_processor = None
     twins.fast("other settings", padding="max_length", max_length=30)
     texts.reverse()
     assert details(found) == details(expected)
 
 
+@pytest.mark.parametrize("family", ["gpt2", "roberta", "bert"])
+@pytest.mark.parametrize(
+    ("texts", "options"),
+    [
+        ([[*DOCUMENTS, "a  <mask> b"]], {"padding": True, "padding_side": "left"}),
+        ([DOCUMENTS, DOCUMENTS[::-1]], {"truncation": True, "max_length": 20}),
+        ([DOCUMENTS], {"truncation": True, "max_length": 12, "stride": 3, "return_overflowing_tokens": True}),
+        (
+            [[text.split() for text in DOCUMENTS]],
+            {"is_split_into_words": True, "return_offsets_mapping": True},
+        ),
+        ([DOCUMENTS], {"padding": "max_length", "max_length": 16, "return_special_tokens_mask": True}),
+    ],
+)
+def test_offsets_and_word_ids_come_from_gputok(family, texts, options, no_original):
+    assert small(family).call(*texts, **options)
+
+
+def test_encodings_are_a_list_of_real_ones():
+    twins = small("bert")
+    expected = [row.offsets for row in twins.plain(DOCUMENTS).encodings]
+    sums = functools.partial(operator.add, []), functools.partial(operator.mul, 1)
+    for use in (list, *sums, copy.copy, lambda rows: rows.copy(), lambda rows: [*reversed(rows)][::-1]):
+        encodings = on_gputok(twins, DOCUMENTS).encodings
+        assert isinstance(encodings, list) and [row.offsets for row in use(encodings)] == expected
+    merged = tokenizers.Encoding.merge(on_gputok(twins, DOCUMENTS).encodings, growing_offsets=False)
+    assert merged.offsets == [span for row in expected for span in row]
+    batch = on_gputok(twins, DOCUMENTS)
+    batch[1].truncate(2), batch.encodings.pop(0)
+    assert batch.word_ids(0) == [None, 0]
+
+
 @pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda batch: pickle.loads(pickle.dumps(batch))])
 def test_a_result_can_be_copied(clone):
     twins = small("bert")
-    assert details(clone(twins.fast(DOCUMENTS))) == details(twins.plain(DOCUMENTS))
-    assert type(twins.fast(DOCUMENTS)[2:4]) is list
+    assert details(clone(on_gputok(twins, DOCUMENTS))) == details(twins.plain(DOCUMENTS))
+    assert type(on_gputok(twins, DOCUMENTS)[2:4]) is list
 
 
-def test_a_result_does_not_share_memory_with_a_later_one():
-    tokenizer = small("bert").fast
-    first = tokenizer(DOCUMENTS, padding=True, return_tensors="pt")
+def test_tensors_own_their_memory():
+    twins, options = small("bert"), {"padding": True, "return_tensors": "pt", "return_offsets_mapping": True}
+    first = on_gputok(twins, DOCUMENTS, return_length=True, **options)
     before = {name: tensor.tolist() for name, tensor in first.items()}
-    tokenizer(DOCUMENTS[::-1], padding=True, return_tensors="pt")
-    assert {name: tensor.tolist() for name, tensor in first.items()} == before
-
-
-def test_rows_of_very_different_lengths_keep_their_order(monkeypatch):
-    monkeypatch.setattr("gputok.integrations.acceleration.results._GROUP_CHARACTERS", 500)
-    twins = small("bert")
-    assert twins.call(DOCUMENTS, DOCUMENTS[::-1], return_offsets_mapping=True)
-    assert twins.call(DOCUMENTS, max_length=12, stride=3, truncation=True, return_overflowing_tokens=True)
+    on_gputok(twins, DOCUMENTS[::-1], **options)
+    for name, tensor in first.items():
+        assert tensor.resize_(2 * len(tensor), *tensor.shape[1:])[: len(DOCUMENTS)].tolist() == before[name]
 
 
 @pytest.mark.parametrize(
@@ -60,15 +102,15 @@ def test_a_fault_beyond_the_truncation_still_raises(model, fault):
 
     twins = Twins(make)
     assert twins.call(["a " * 5000], truncation=True, max_length=4)
-    twins.call(["a " * 5000 + fault], truncation=True, max_length=4)
+    assert not twins.call(["a " * 5000 + fault], truncation=True, max_length=4)
 
 
-@pytest.mark.parametrize("texts", [DOCUMENTS, DOCUMENTS[0] * 2])
+@pytest.mark.parametrize("texts", [DOCUMENTS, DOCUMENTS[0] * 2], ids=["on gputok", "short"])
 def test_the_warning_about_a_long_row(texts, monkeypatch):
     warnings, twins = [], small("gpt2")
     monkeypatch.setattr(transformers.tokenization_utils_base.logger, "warning", warnings.append)
     twins.change(lambda t: setattr(t, "model_max_length", 2))
-    twins.call(texts)
+    assert twins.call(texts) == (texts is DOCUMENTS)
     assert len(warnings) == 2 and warnings[0] == warnings[1]
 
 
@@ -78,3 +120,4 @@ def test_threads_share_a_tokenizer():
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda texts: details(twins.fast(texts)), batches))
     assert found == [details(twins.plain(texts)) for texts in batches]
+    assert twins.accelerated_calls() == len(batches)

@@ -7,6 +7,7 @@ import tokenizers
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers, trainers
 
 import gputok
+from gputok.integrations.acceleration import snapshot
 from tests.integrations.acceleration.twins import DOCUMENTS, small
 
 TEXTS = [*DOCUMENTS, "Hello <x> World, and hello É </s> [SEP]"]
@@ -38,6 +39,7 @@ CHANGES = {
     "split_special_tokens": lambda t: setattr(t, "split_special_tokens", True),
     "add_tokens": lambda t: t.add_tokens(["<x>"]),
     "the backend's add_tokens": lambda t: t.backend_tokenizer.add_tokens(["<x>"]),
+    "a known token": lambda t: tokenizers.Tokenizer.add_tokens(t.backend_tokenizer, ["e"]),
     "a token's flags": lambda t: t.add_tokens([AddedToken("</s>", lstrip=True, special=True)]),
     "a new normalizer": set_part("normalizer", lambda _: normalizers.Lowercase()),
     "a new model": set_part("model", with_fewer_merges),
@@ -53,6 +55,16 @@ def test_a_change_takes_effect_on_gputok(name):
     twins.change(CHANGES[name])
     assert twins.call(TEXTS)
     assert twins.fast(TEXTS).input_ids != before
+
+
+@pytest.mark.parametrize("name", ["add_tokens", "a token's flags", "a known token", "a new backend"])
+def test_many_added_tokens_are_read_only_after_a_change(name, monkeypatch):
+    monkeypatch.setattr(snapshot, "MANY_ADDED_TOKENS", 1)
+    twins = small("gpt2")
+    backend, before = twins.fast.backend_tokenizer, twins.fast(TEXTS).input_ids
+    assert snapshot.take_snapshot(backend).added_tokens is snapshot.take_snapshot(backend).added_tokens
+    twins.change(CHANGES[name])
+    assert twins.call(TEXTS) and twins.fast(TEXTS).input_ids != before
 
 
 def test_training_in_place():

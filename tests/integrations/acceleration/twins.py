@@ -1,5 +1,7 @@
 """An accelerated tokenizer beside an untouched one, and the comparison of all that they give."""
 
+import json
+
 import numpy as np
 import torch
 import transformers
@@ -9,7 +11,6 @@ from tests import trained
 from tests.texts import sentences
 
 DOCUMENTS = sentences(60, 3)  # Enough for a call to run on gputok.
-_ENCODING_FIELDS = "ids type_ids tokens offsets word_ids sequence_ids attention_mask special_tokens_mask"
 
 
 def facts(value):
@@ -28,12 +29,13 @@ def facts(value):
 
 def details(batch):
     """What a `BatchEncoding`'s methods give."""
-    rows = [[getattr(row, name) for name in _ENCODING_FIELDS.split()] for row in batch.encodings or ()]
+    words = list(map(batch.word_ids, range(len(batch.encodings or ()))))  # Before any Encoding is made.
+    rows = [json.dumps(json.loads(row.__getstate__()), sort_keys=True) for row in batch.encodings or ()]
     if not rows:
         return rows
     last = len(rows) - 1
     spans = batch.char_to_token(last, 3), batch.word_to_tokens(last, 1), batch.char_to_word(last, 5)
-    return rows, spans, batch.tokens(last), batch.word_ids(last), len(batch[last].overflowing)
+    return words, rows, spans, batch.tokens(last), batch.word_ids(last), len(batch[last].overflowing)
 
 
 def outcome(action, tokenizer, with_details):
