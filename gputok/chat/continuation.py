@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from gputok.chat.control import GUARDS, Guard, with_special
+from gputok.chat.habits import Form
 from gputok.chat.messages import (
     ANSWER,
     CALL,
@@ -34,6 +35,7 @@ from gputok.collate.parts import Encodes, encode_rows
 from gputok.errors import GputokError, InvalidTypeError, InvalidValueError, UnsupportedError, check_choice
 
 _RESULT_ROLES = "tool", "ipython", "function", "observation", "tool_results"
+_USUAL_FORM = Form()
 _SAMPLE_TEXT = re.compile("Qz(?:tool|call|key|value|asked|answer|result)")
 _NEEDED_FIELDS = {"Qztool": "name", "Qzcall": "tool_call_id"}  # What a tool's message lacks if these show.
 
@@ -56,6 +58,7 @@ class Continuation:
     system: Sequence[Message]
     has_results: bool  # Whether any tool has answered so far,
     follows_result: bool  # and whether the model's open turn follows such an answer.
+    form: Form = _USUAL_FORM
 
     @classmethod
     def start(cls, tok: Encodes, given: object, keywords: Mapping[str, Any]) -> tuple[Self, list[int]]:
@@ -84,7 +87,8 @@ class Continuation:
             follows_result=roles[-1] in _RESULT_ROLES,
         )
         (chat,) = self._prepared(messages)
-        return self, self._ids(chat, render(chat, None, False).text)
+        ids = self._ids(chat, render(chat, None, False).text)
+        return replace(self, form=chat.habits.form()), ids
 
     def step(self, sampled: Sequence[int], given: object) -> tuple[Self, list[int]]:
         """The ids that follow a turn which ends with `sampled`, and the state after them."""
@@ -98,7 +102,11 @@ class Continuation:
             chat, bridge = self._bridge(messages, _turn_before(results, 1))  # It allows one call in a turn.
         stop = self._ids(chat, bridge.stop)
         ids = self._ids(chat, bridge.stop + bridge.text)
-        if self._is_closed(chat, sampled, bridge.stop):
+        # The model may have gone on past its stop, as with the line break that the template writes there.
+        overlaps = [n for n in range(len(stop) + 1, len(sampled) + 1) if list(sampled[-n:]) == ids[:n]]
+        if stop and overlaps:
+            ids = ids[overlaps[-1] :]
+        elif self._is_closed(chat, sampled, bridge.stop):
             # A stop of plain text may share a token with what follows it.
             ids = ids[len(stop) :] if ids[: len(stop)] == stop else self._ids(chat, bridge.text)
         follows_result = messages[-1].get("role") in _RESULT_ROLES
@@ -123,7 +131,10 @@ class Continuation:
         exchange = [QUESTION, CALL, RESULT, ANSWER] if self.has_results else [QUESTION, ANSWER]
         opening = [QUESTION, CALL, RESULT] if self.follows_result else [QUESTION]
         earlier = exchange if self.has_results and not self.follows_result else []
-        short, long = ([*self.system, *before, *opening] for before in (earlier, earlier + exchange))
+        short, long = (
+            [*self.system, *map(self.form.of, before + opening)] for before in (earlier, earlier + exchange)
+        )
+        turn = self.form.of(turn)
         chat, longer = self._prepared([*short, turn, *messages], [*long, turn, *messages])
         if any(chat.habits.is_model(message.get("role")) for message in messages):
             raise InvalidValueError(

@@ -1,5 +1,6 @@
 """What a template does around the model's turns, learnt once by trying it on sample conversations."""
 
+import json
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -16,6 +17,25 @@ _UNIT = re.compile(r"<[^<>\s]+>|\[[^][\s]+]|\w+|.", re.DOTALL)  # A tag, a word 
 _SPACES = re.compile(r"\s*")
 _NOT_A_NAME = re.compile(r"[\W_]|start|begin|end", re.IGNORECASE)
 _LONGEST_TOKEN = 64  # How far back from a turn's end to look for the token that closes it.
+
+
+class Form(NamedTuple):
+    """Some templates take text only in blocks, and some take a call's arguments only as a string."""
+
+    in_blocks: bool = False
+    arguments_as_json: bool = False
+
+    def of(self, sample: Message) -> Message:
+        if self.in_blocks:
+            sample = sample | {"content": [{"type": "text", "text": sample["content"]}]}
+        if self.arguments_as_json and "tool_calls" in sample:
+            functions = [call["function"] for call in sample["tool_calls"]]
+            functions = [
+                function | {"arguments": json.dumps(function["arguments"])} for function in functions
+            ]
+            calls = [call | {"function": function} for call, function in zip(sample["tool_calls"], functions)]
+            sample = sample | {"tool_calls": calls}
+        return sample
 
 
 class Header(NamedTuple):
@@ -64,13 +84,23 @@ class Habits:
         except InvalidValueError:  # The template refuses such a conversation.
             return None
 
+    @_remembered
+    def form(self) -> Form:
+        """The form in which the template takes the samples."""
+
+        def shows(text: str, form: Form, *messages: Message) -> bool:
+            layout = self._layout(*map(form.of, messages))
+            return bool(layout and text in layout.text)
+
+        asked, usual = QUESTION["content"], Form()
+        form = Form(
+            in_blocks=not shows(asked, usual, QUESTION) and shows(asked, Form(in_blocks=True), QUESTION)
+        )
+        return form._replace(arguments_as_json=not shows(CALL_VALUE, form, QUESTION, CALL, RESULT))
+
     def _sample(self, *messages: Message, prompts: bool = False) -> Layout | None:
-        """Its regions count from the first of `messages`. Some templates take text only in blocks."""
-        samples = [*self._start, *messages]
-        layout = self._layout(*samples, prompts=prompts)
-        if not layout or QUESTION["content"] not in layout.text:
-            in_blocks = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in samples]
-            layout = self._layout(*in_blocks, prompts=prompts) or layout
+        """Its regions count from the first of `messages`."""
+        layout = self._layout(*map(self.form().of, [*self._start, *messages]), prompts=prompts)
         shift = len(self._start)
         return layout and layout._replace(regions={k - shift: spans for k, spans in layout.regions.items()})
 

@@ -49,7 +49,7 @@ def _by_offsets(
 ) -> tuple[Ragged, np.ndarray]:
     encoded = encode_rows(tok, rows, {**options, "return_offsets_mapping": True})
     sizes = [len(row.text) for row in rows]
-    starts, ends = spans_end_to_end(encoded, sizes)
+    starts, ends = spans_end_to_end(tok, encoded, sizes)
     if not options.get("return_offsets_mapping"):
         encoded.offset_mapping = None
     span_starts, span_ends = _end_to_end(rows, spans, ends_of(sizes).tolist())

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from gputok.chat.control import ControlTokens, Guard
+from gputok.chat.control import ControlTokens, Guard, TransformersGuard
 from gputok.chat.habits import Habits
 from gputok.chat.layout import Renderer
 from gputok.chat.messages import Message, as_messages, as_variables, own_variables, text_of, with_open_end
@@ -129,7 +129,10 @@ class _Renderers:
         chosen = _format_of(self._tok, source)
         if chosen.control not in self._guards:
             texts = [*self._texts, [source] if isinstance(source, str) else []]
-            self._guards[chosen.control] = self._guard_type(self._tok, chosen.control, texts)
+            # transformers has no function templates, and so no ids to follow for one.
+            is_usual = chosen.template.is_function and self._guard_type is TransformersGuard
+            guard_type = Guard if is_usual else self._guard_type
+            self._guards[chosen.control] = guard_type(self._tok, chosen.control, texts)
         renderer = _renderer(chosen.template, *variables, self._guards[chosen.control])
         self._renderers[id(variables)] = renderer, chosen
         return renderer, chosen

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Sequence
 
 from gputok.chat.habits import Habits, Header, shared_length
-from gputok.chat.layout import Layout, Mark
+from gputok.chat.layout import NOBODY, Layout, Mark
 from gputok.chat.messages import SYSTEM_ROLES, Message
 from gputok.collate.parts import Span
 from gputok.errors import InvalidTypeError, InvalidValueError
@@ -121,8 +121,9 @@ class Turns:
         habits, text = self._habits, self._text
         if habits.is_closed(text, start, end):
             return start, end
-        if turn + 1 < len(self._messages):
-            is_own = habits.is_model(self._messages[turn + 1].get("role"))
+        has_results = NOBODY in self._layout.regions and self._messages[turn].get("tool_responses")
+        if has_results or turn + 1 < len(self._messages):
+            is_own = not has_results and turn + 1 in self._turn_set
             opener = None if is_own else habits.token_after(text, end)
             return start, opener.end() if opener else end
         stop = habits.last_stop(bool(self._messages[turn].get("tool_calls")))

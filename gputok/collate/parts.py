@@ -143,7 +143,7 @@ def encode_parts(tok: Encodes, given: Iterable[Iterable[Part]], options: Mapping
     # With the rows end to end, a token belongs to the part that holds its last character.
     part_ends = np.cumsum([size for row in sizes for size in row], dtype=np.int64)
     numbers = np.array([number for row in sizes for number in range(len(row))], np.int64)
-    last_chars = spans_end_to_end(encoded, [len(row.text) for row in rows])[1] - 1
+    last_chars = spans_end_to_end(tok, encoded, [len(row.text) for row in rows])[1] - 1
     part_ids = torch.from_numpy(numbers[part_ends.searchsorted(last_chars, "right")])
     return Ragged(encoded.ids, encoded.offsets, part_ids=part_ids.to(encoded.ids))
 
@@ -164,13 +164,20 @@ def _row_of(parts: list[str | np.ndarray], specials: re.Pattern[str], is_wary: b
     return Row(text, None if is_harmless else trusted, ready)
 
 
-def spans_end_to_end(encoded: Ragged, row_sizes: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-    """Each token's start and end, counted as if the rows' texts were joined. No span is empty."""
+def spans_end_to_end(tok: Encodes, encoded: Ragged, sizes: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Each token's start and end, as if rows of these sizes were joined. No span is empty."""
     assert encoded.offset_mapping is not None
     starts, ends = encoded.offset_mapping.cpu().numpy().T
-    shifts = ends_of(row_sizes)[:-1].repeat(encoded.lengths.cpu().numpy())
-    ends = ends.clip(1)  # A token of spaces may have been trimmed to nothing, and a prefix has no text.
-    return np.minimum(starts, ends - 1) + shifts, ends + shifts
+    counts, edges = encoded.lengths.cpu().numpy(), ends_of(sizes)
+    shifts = edges[:-1].repeat(counts)
+    starts, ends = starts + shifts, ends + shifts
+    if len(empty := np.flatnonzero(starts == ends)):
+        # Spaces that were trimmed to nothing lie before their place. A prefix goes with the text after it.
+        rows = counts.cumsum().searchsorted(empty, "right")
+        chars = starts[empty] - bool(tok._state[0].spec.templates.trims)
+        starts[empty] = chars.clip(edges[rows], edges[rows + 1] - 1)
+        ends[empty] = starts[empty] + 1
+    return starts, ends
 
 
 def encode_rows(tok: Encodes, rows: Sequence[Row], options: Mapping[str, object]) -> Ragged:

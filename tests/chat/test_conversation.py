@@ -50,6 +50,13 @@ def test_sampled_ids_stay_as_they_are_and_branches_grow_apart():
     assert branch.ids.tolist() == [*start, 2] and branch.labels.tolist() == [-100] * len(start) + [2]
 
 
+def test_what_the_model_wrote_after_its_stop_is_not_repeated():
+    tok = tagged()
+    conversation = tok.conversation(chat("a"), chat_template=TOOLED)
+    conversation.add_completion(ids_of(tok, "one</s>\n"))
+    assert tok.decode(conversation.add_messages(chat("b"))) == "<|user|>b</s>\n<|assistant|>"
+
+
 @pytest.mark.parametrize("family", ["llama", "spm bpe"])
 def test_no_prefix_space_is_added_to_a_step(family):
     tok = trained.load(family, chat_template=trained.CHAT_TEMPLATE)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import json
 import re
 from pathlib import Path
 
@@ -23,9 +24,9 @@ SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "descripti
 TOOLS = [{"type": "function", "function": {"name": "find", "description": "Finds.", "parameters": SCHEMA}}]
 
 
-def with_calls(count):
-    function = {"name": "find", "arguments": {"city": "say0"}}
-    calls = [{"id": f"call0000{k}", "type": "function", "function": function} for k in range(count)]
+def with_calls(count, spell=dict):
+    functions = [{"name": "find", "arguments": spell({"city": f"say{4 + k}"})} for k in range(count)]
+    calls = [{"id": f"call0000{k}", "type": "function", "function": functions[k]} for k in range(count)]
     results = [
         {"role": "tool", "name": "find", "tool_call_id": call["id"], "content": "got0"} for call in calls
     ]
@@ -40,6 +41,7 @@ CASES = [
     ([m | {"content": [{"type": "text", "text": m["content"]}]} for m in PLAIN], None),
     (with_calls(1), TOOLS),
     (with_calls(2), TOOLS),
+    (with_calls(1, json.dumps), TOOLS),
 ]
 
 
@@ -95,7 +97,7 @@ def assert_grows(tok, messages, options):
 
 
 @pytest.mark.parametrize(
-    "name", ["glm4moe", "gemma3", "gemma4", "gptoss", "llama3_1", "deepseekv3", "qwen2_5"]
+    "name", ["glm4moe", "gemma3", "gemma4", "gptoss", "llama3_1", "qwen3_coder", "qwen2_5"]
 )
 def test_labels_are_those_of_the_twin_with_generation_blocks(name):
     tok, compared = pair()[0], 0

@@ -150,6 +150,13 @@ def test_only_the_last_turn(tok, habit):
         (UNCLOSED, [*chat("a"), CALLING], [CALL + "<|tool|>"]),
         (NESTED, [*chat("a"), CALLING, RESULT, *chat("", "two")[1:]], [CALL + "<result>", TWO]),
         (NESTED, [*chat("a"), CALLING], [CALL + "<result>"]),
+        (
+            UNCLOSED.replace(
+                "{% endfor %}{{", "{% for r in m.tool_responses %}<result>{{ r.x }}{% endfor %}{% endfor %}{{"
+            ),
+            [*chat("a"), CALLING | {"tool_responses": [{"x": 4}]}],
+            [CALL + "<result>"],
+        ),
         (TOOLED, [*chat("a"), CALLING, RESULT], [CALL + "</s>"]),
     ],
 )

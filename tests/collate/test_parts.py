@@ -19,7 +19,8 @@ def test_harmless_text_gives_the_ids_of_the_joined_string(family):
     expected = tok.encode_batch(texts, add_special_tokens=False, return_offsets_mapping=True)
     assert rows.tolist() == expected.tolist()
     for row, (a, b) in enumerate(cuts):
-        ends = expected[[row]].offset_mapping[:, 1].clamp(min=1)
+        starts, ends = expected[[row]].offset_mapping.T
+        ends = ends.clamp(min=1) if family == "roberta" else ends.maximum(starts + 1)
         assert rows[[row]].part_ids.tolist() == [(end > a) + (end > b) for end in ends.tolist()]
 
 
@@ -37,7 +38,14 @@ def test_only_markup_makes_special_tokens(family, backend):
     assert [row.count(2) for row in tok.encode_parts(rows).tolist()] == [0, 0, 0, 0, 0, 2]
 
 
-def test_nor_through_a_normaliser():
+@pytest.mark.parametrize("family", ["llama", "spm bpe", "spm unigram"])
+@pytest.mark.parametrize("first", [[2], Markup("</s>")])
+def test_a_prefix_space_belongs_to_the_text_after_it(family, first):
+    part_ids = trained.load(family).encode_parts([[first, "你"]]).part_ids.tolist()
+    assert len(part_ids) > 1 and part_ids == [0] + [1] * (len(part_ids) - 1)
+
+
+def test_text_makes_no_special_token_through_a_normaliser():
     tok = trained.load("bert").with_tokens([AddedToken("<end>", normalized=True, special=True)])
     rows = tok.encode_parts([["a <ÉND> b", Markup("<end>")]])
     assert rows.part_ids[rows.ids == tok.token_to_id("<end>")].tolist() == [1]
