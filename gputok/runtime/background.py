@@ -74,7 +74,7 @@ def ahead(items: Iterator[Item], device: torch.device) -> Generator[Item, None, 
                 return
             if error:
                 raise error
-            producer.room.release()
+            producer.free_slots.release()
             yield item
     finally:
         producer.stop()
