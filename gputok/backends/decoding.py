@@ -4,12 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import torch
 
 from gputok.inputs.text import Text
 from gputok.runtime.kernel import Kernel
 from gputok.spec import Step
-from gputok.stages.decoding.gather import Gather
+from gputok.stages.decoding.gather import Gather, TokenTable
 from gputok.stages.decoding.stops import FirstStops
 
 Tables = TypeVar("Tables", bound=tuple)
@@ -63,6 +64,10 @@ class DecodeDriver(ABC):
     @abstractmethod
     def normalize(self, steps: tuple[Step, ...], text: Text) -> tuple[Text, torch.Tensor]:
         """Runs a normaliser's steps on each row. Also gives where each new byte's character was."""
+
+    def short_row_decoder(self, table: TokenTable, skipped: int) -> Callable[[np.ndarray], str | None]:
+        """A quick way to the text of one row on the host. None means that the row must go the usual way."""
+        return lambda ids: None
 
     def passes_check(self, found: Callable[[], object], expected: Callable[[], object]) -> bool:
         """Whether its kernels give the CPU's results. If not, it warns."""

@@ -39,12 +39,19 @@ class IdDecoder:
         self.vocabulary, self.strings = vocabulary, StringDecoder(spec, vocabulary)
         self.chain = self.strings.chain
         self._workers: dict[tuple[str, Backend | None], Any] = {}
+        self._short_rows: dict[int, Callable[[np.ndarray], str | None]] = {}
 
     def decode_row(
         self, ids: Ids | int, skip_special_tokens: bool, errors: Errors, unknown_ids: UnknownIds
     ) -> str:
         check_choice("errors", errors, "replace", "strict")
         row, skipped = flat_ids(ids), skipped_flags(skip_special_tokens, unknown_ids)
+        if skipped not in self._short_rows and self._tabulated.is_complete:
+            self._short_rows[skipped] = decode_driver_for(None).short_row_decoder(
+                self._tabulated.table, skipped
+            )
+        if (decode := self._short_rows.get(skipped)) and (text := decode(row)) is not None:
+            return text
         if len(row) > _FEW_TOKENS or self._tabulated.is_complete:
             decoded = self.batch_decoder(None).decode(one_row(row), skipped, errors == "strict")
             return str(decoded.data.numpy().data, "utf-8")

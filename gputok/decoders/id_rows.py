@@ -8,6 +8,7 @@ import torch
 
 from gputok.backends.request import IGNORED_ID
 from gputok.errors import InvalidTypeError, InvalidValueError
+from gputok.inputs.id_lists import read_id_lists
 from gputok.ragged import Ragged, as_ragged, flat_ids
 from gputok.stages.decoding.gather import IdRows
 from gputok.structures.tensors import CPU
@@ -15,7 +16,7 @@ from gputok.structures.tensors import CPU
 Ids: TypeAlias = Iterable[int] | np.ndarray | torch.Tensor  # One row.
 IdBatch: TypeAlias = Iterable[Ids] | np.ndarray | torch.Tensor | Ragged  # Also the type of a mask.
 
-_NO_MASK = torch.zeros(1, dtype=torch.uint8, device=CPU)  # Never read, on any device.
+_NO_MASK = torch.zeros(1, dtype=torch.uint8, device=CPU)
 
 
 def is_matrix(rows: object) -> TypeGuard[torch.Tensor | np.ndarray]:
@@ -32,12 +33,22 @@ def id_rows(rows: IdBatch, mask: IdBatch | None, device: torch.device, may_sync:
     if is_matrix(rows):
         ids, (count, width) = _cells(rows).to(device, torch.int64), rows.shape
         offsets = torch.arange(count + 1, device=device) * width
+    elif arrays := read_id_lists(rows):
+        ids, offsets = (torch.from_numpy(part).to(device) for part in arrays)
     else:
         is_unchecked = isinstance(rows, Ragged) and rows.device != CPU and not may_sync
         ragged = rows if is_unchecked and isinstance(rows, Ragged) else as_ragged(rows)
         ids, offsets = (part.to(device, torch.int64).contiguous() for part in (ragged.ids, ragged.offsets))
     if mask is None:
-        return IdRows(ids, offsets, ids[:0].view(torch.uint8), False, len(offsets) - 1, len(ids), IGNORED_ID)
+        return IdRows(
+            ids,
+            offsets,
+            _NO_MASK if device == CPU else ids[:0].view(torch.uint8),
+            False,
+            len(offsets) - 1,
+            len(ids),
+            IGNORED_ID,
+        )
 
     if isinstance(mask, torch.Tensor | np.ndarray) and is_matrix(rows):
         flags, fits = torch.as_tensor(mask != 0), mask.shape == rows.shape

@@ -1,7 +1,8 @@
 """Decodes on the CPU. A thread copies its rows' tokens in one pass, and goes back only over a faulty row."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +10,8 @@ import torch
 from gputok.backends.cpu.program import Launcher
 from gputok.backends.cpu.trace import run_stages, stages_of
 from gputok.backends.decoding import Build, DecodeDriver, Gathered, ItemJob, Tables
+from gputok.backends.request import IGNORED_ID
+from gputok.inputs import id_lists
 from gputok.inputs.containers import byte_rows
 from gputok.inputs.text import Text
 from gputok.runtime import threads
@@ -22,8 +25,10 @@ from gputok.stages.decoding.gather import (
     SHORT,
     UNKNOWN,
     Gather,
+    IdRows,
     Row,
     Sink,
+    TokenTable,
     size_of,
     start_of,
 )
@@ -33,6 +38,7 @@ from gputok.structures.tensors import CPU
 
 _SMALLEST_PART = 1 << 16  # Tokens. Fewer take less time than waking a thread and joining the parts.
 _BYTES_PER_CELL = 6  # A first guess. Pages that are not touched cost nothing.
+_SHORT_ROW = 4096  # Tokens.
 _UNKNOWN_CELL, _FAULTY_ROW, _REPORT = range(3)  # The words of a part's report, before its offsets.
 
 
@@ -123,11 +129,62 @@ class CpuDecodeDriver(DecodeDriver):
                 return text[:needed], report
             size = 3 * needed  # What was not written was not checked, and U+FFFD has three bytes.
 
+    def short_row_decoder(self, table: TokenTable, skipped: int) -> Callable[[np.ndarray], str | None]:
+        return _ShortRows(self._launcher, table, skipped).decode
+
     @staticmethod
     def builds(gather: Gather, stops: FirstStops, jobs: list[ItemJob]) -> Iterator[Build]:
         words = gather.rows.offsets
         yield gather_rows, (gather, 0, 0, Sink(gather.table.data, 0, words, 0), words)
+        yield id_lists.build()
         yield from ((run_items, (job, 0, 0)) for job in (stops, *jobs))
+
+
+class _Launch(NamedTuple):
+    """`gather_rows` for one row, bound to its buffers."""
+
+    run: Callable[[], None]
+    ids: np.ndarray
+    offsets: memoryview
+    report: memoryview
+    text: memoryview
+
+
+class _ShortRows:
+    """Decodes one short row in less time than making tensors for it would take."""
+
+    def __init__(self, launcher: Launcher, table: TokenTable, skipped: int) -> None:
+        self._launcher, self._table, self._skipped = launcher, table, skipped
+        self._idle: list[_Launch] = []
+
+    def decode(self, ids: np.ndarray) -> str | None:
+        if len(ids) > _SHORT_ROW:
+            return None
+        try:
+            launch = self._idle.pop()
+        except IndexError:
+            launch = self._new_launch()
+        launch.ids[: len(ids)], launch.offsets[1] = ids, len(ids)
+        launch.run()
+        unknown, faulty, _, size = launch.report
+        is_plain = unknown < 0 and faulty < 0 and size <= _BYTES_PER_CELL * _SHORT_ROW
+        text = str(launch.text[:size], "utf-8") if is_plain else None
+        self._idle.append(launch)
+        return text
+
+    def _new_launch(self) -> _Launch:
+        limit = _BYTES_PER_CELL * _SHORT_ROW
+        words = [np.zeros(count, np.int64) for count in (_SHORT_ROW, 2, _REPORT + 2)]
+        ids, offsets, report, text = map(
+            torch.from_numpy, buffers := [*words, np.zeros(limit + 2 * SHORT, np.uint8)]
+        )
+        gather = Gather(
+            self._table, IdRows(ids, offsets, text, False, 1, _SHORT_ROW, IGNORED_ID), self._skipped
+        )
+        run = self._launcher.link(
+            [(gather_rows, (gather, 0, 1, Sink(text, limit, report, False), report))], []
+        )
+        return _Launch(run, buffers[0], *(buffer.data for buffer in buffers[1:]))
 
 
 @Kernel
@@ -158,27 +215,42 @@ def gather_rows(item: int, gather: Gather, first: int, stop: int, sink: Sink, re
 @device
 def _copy_row(gather: Gather, row: Row, sink: Sink, out: int, report: I64) -> tuple[int, bool]:
     """Copies each token's bytes. Returns their end, and whether they need no repair."""
-    checked, flags, is_valid, unusual = out, 0, True, gather.skipped | ODD_SIZE
-    for at in range(row.first, row.last + 1):
-        is_inner = row.first < at < row.last
-        entry = gather.inner_entry(at) if is_inner else gather.entry(row, at)
-        if entry & unusual:
-            if entry & gather.skipped:
-                continue
+    at, checked, flags, is_valid = row.first, out, 0, True
+    while at <= row.last:
+        entry = gather.entry(row, at)
+        if not entry & gather.skipped:
             if entry & UNKNOWN and report[_UNKNOWN_CELL] < 0:
                 report[_UNKNOWN_CELL] = at
-            if flags & ~entry & PARTIAL:  # An empty token can part two bytes that would make a character.
+            if size_of(entry) == 0 and flags & ~entry & PARTIAL:
+                # It ends a run, though the bytes on its two sides may make a character.
                 is_valid &= out > sink.limit or _is_utf8(sink.text, checked, out)
                 checked, flags = out, 0
             _copy_token(gather, entry, sink, out)
-        elif out <= sink.limit:
-            store_word(sink.text, out, load_word(gather.table.data, start_of(entry)))
-            store_word(sink.text, out + 8, load_word(gather.table.data, start_of(entry) + 8))
-        sink.set_size(at, size_of(entry))
-        out, flags = out + size_of(entry), flags | entry
+            sink.set_size(at, size_of(entry))
+            out, flags = out + size_of(entry), flags | entry
+        # Each of the usual tokens has SHORT bytes at most.
+        stop = min(row.last, at + 1 + (sink.limit - out) // SHORT)
+        at, out, more = _copy_usual(gather, at + 1, stop, sink, out)
+        flags |= more
     if flags & PARTIAL and out <= sink.limit:
         is_valid &= _is_utf8(sink.text, checked, out)
     return out, is_valid
+
+
+@outlined
+def _copy_usual(gather: Gather, at: int, stop: int, sink: Sink, out: int) -> tuple[int, int, int]:
+    """Copies inner tokens for as long as they are short. Returns the new `at` and `out`, and their flags."""
+    data, unusual, flags = gather.table.data, gather.skipped | ODD_SIZE, 0
+    while at < stop:
+        entry = gather.inner_entry(at)
+        if entry & unusual:
+            break
+        low, high = load_word(data, start_of(entry)), load_word(data, start_of(entry) + 8)
+        store_word(sink.text, out, low)
+        store_word(sink.text, out + 8, high)
+        sink.set_size(at, size_of(entry))
+        at, out, flags = at + 1, out + size_of(entry), flags | entry
+    return at, out, flags
 
 
 @outlined
