@@ -35,7 +35,9 @@ def test_it_stops_where_transformers_does(family, backend):
 def test_in_generate():
     torch.manual_seed(0)
     tok, theirs = trained.load("gpt2"), trained.transformers_twin("gpt2")
-    model = GPT2LMHeadModel(GPT2Config(len(tok), 64, 16, 1, 2, bos_token_id=0, eos_token_id=None)).eval()
+    model = GPT2LMHeadModel(
+        GPT2Config(vocab_size=len(tok), n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=None)
+    ).eval()
     batch, stops = tok(["the", "a cat and"], padding_side="left"), ["e ", "in"]
 
     def generate(**options):

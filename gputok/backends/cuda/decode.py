@@ -1,7 +1,7 @@
 """Decodes on CUDA, with a thread for each token: its size, a prefix sum, and then its bytes.
 
-A run of partial tokens is checked by the thread of its first. Only in a row where that finds a fault
-does that thread also write the run, since U+FFFD changes the sizes.
+A run of partial tokens is checked by the thread of its first. Only if that finds a fault does the
+thread also size and write the run, in launches of their own.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,12 +11,13 @@ import torch
 
 from gputok.backends.cuda import checks
 from gputok.backends.cuda.backend import CudaBackend
+from gputok.backends.cuda.tiles import THREADS
 from gputok.backends.decoding import Build, DecodeDriver, Gathered, ItemJob, Tables
 from gputok.backends.layout import row_holding
 from gputok.inputs.text import Text
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import I64, U8, device, highest_bit, int32, load_word, lowest_bit
-from gputok.runtime.warp import WARP, atomic_max, ballot, relaxed, warp_sum
+from gputok.runtime.warp import WARP, atomic_max, ballot, warp_sum
 from gputok.spec import Step
 from gputok.stages.decoding.gather import PARTIAL, UNKNOWN, Gather, Row, Sink, size_of, start_of
 from gputok.stages.decoding.stops import NO_STOP, FirstStops
@@ -31,7 +32,7 @@ class Survey(NamedTuple):
 
     firsts: I64  # By row: the fields of its `Row`.
     lasts: I64
-    is_faulty: U8
+    faults: U8  # By thread: a bit for each of its cells at which a faulty run begins.
     report: I64
 
     @device
@@ -73,9 +74,9 @@ class CudaDecodeDriver(DecodeDriver):
         words = gpu.empty(cells + _REPORT, torch.int64)
         ends, report = words[: cells + 1], words[cells:]  # So the sum ends in the report's first word.
         firsts, lasts = gpu.empty((2, rows), torch.int64)
-        survey = Survey(firsts, lasts, gpu.empty(rows, torch.uint8), report)
-        threads = -(-cells // (WARP * _CELLS_PER_THREAD)) * WARP
-        counter = Sink(survey.is_faulty, 0, ends, True)
+        threads = -(-cells // (THREADS * _CELLS_PER_THREAD)) * THREADS
+        survey = Survey(firsts, lasts, gpu.empty(threads, torch.uint8), report)
+        counter = Sink(survey.faults, 0, ends, True)
         gpu.run(find_row_ends, max(rows, 1) * WARP, gather, survey, ends)
         gpu.run(size_tokens, threads, gather, survey, ends)
         gpu.run(write_faulty_runs, threads, gather, survey, ends, counter)
@@ -131,7 +132,7 @@ def find_row_ends(item: int, gather: Gather, survey: Survey, sizes: I64) -> None
             last = at + highest_bit(found)
             break
     if lane == 0:
-        survey.firsts[number], survey.lasts[number], survey.is_faulty[number] = first, last, 0
+        survey.firsts[number], survey.lasts[number] = first, last
 
 
 @device
@@ -154,6 +155,7 @@ def _row_from(gather: Gather, number: int, at: int) -> int:
 @Kernel
 def size_tokens(item: int, gather: Gather, survey: Survey, sizes: I64) -> None:
     start, stop, number = _cells_of(item, gather)
+    faults = 0
     for at in range(start, stop, WARP):
         number = _row_from(gather, number, at)
         row = survey.row(number)
@@ -164,23 +166,22 @@ def size_tokens(item: int, gather: Gather, survey: Survey, sizes: I64) -> None:
             atomic_max(survey.report, _UNKNOWN_CELL, gather.rows.cells - at)
         is_opening = entry & PARTIAL != 0 and gather.opens_run(row, at, entry)
         if is_opening and not gather.is_valid_run(row, at, entry):
-            relaxed(survey.is_faulty)[number] = 1
+            faults |= 1 << ((at - start) // WARP)
             atomic_max(survey.report, _FAULTY_ROW, gather.rows.rows - number)
+    survey.faults[item] = faults
 
 
 @Kernel
 def write_faulty_runs(item: int, gather: Gather, survey: Survey, ends: I64, sink: Sink) -> None:
     """With a sink that takes sizes, it corrects those. With one that takes text, it writes over the runs."""
-    if not survey.report[_FAULTY_ROW]:
+    faults = survey.faults[item]
+    if not faults:
         return
     start, stop, number = _cells_of(item, gather)
     for at in range(start, stop, WARP):
-        number = _row_from(gather, number, at)
-        row = survey.row(number)
-        entry = gather.entry(row, at) if survey.is_faulty[number] else 0
-        is_opening = entry & (PARTIAL | gather.skipped) == PARTIAL and gather.opens_run(row, at, entry)
-        if is_opening and not gather.is_valid_run(row, at, entry):
-            gather.write_run(row, at, entry, sink, 0 if sink.has_sizes else ends[at])
+        if (faults >> ((at - start) // WARP)) & 1:
+            row = survey.row(_row_from(gather, number, at))
+            gather.write_run(row, at, gather.entry(row, at), sink, 0 if sink.has_sizes else ends[at])
 
 
 @Kernel
