@@ -11,11 +11,11 @@ from typing import NamedTuple
 import torch
 
 from gputok.backends.decoding import DecodeDriver, ItemJob
-from gputok.backends.request import IGNORED_ID
 from gputok.decoders.steps import CLEAN_UPS
 from gputok.decoders.tables import Tabulated, table_of_bytes
 from gputok.errors import IncompleteSequenceError, InvalidValueError
 from gputok.inputs.text import Text
+from gputok.limits import IGNORED_ID
 from gputok.spec import DecoderStep, Pattern, Replace, Step
 from gputok.stages.decoding import edits
 from gputok.stages.decoding.edits import Edit, EditJob, needle
@@ -206,7 +206,7 @@ class BatchDecoder:
     def _repaired(self, tokens: _Tokens, replaces: int, is_strict: bool) -> tuple[_Tokens, torch.Tensor]:
         """Makes each token UTF-8. Also gives the new place of each byte."""
         data, count = tokens.data, len(tokens.offsets) - 1
-        rows = IdRows(data.long(), tokens.offsets, data, False, count, len(data), IGNORED_ID)
+        rows = IdRows(data.long(), tokens.offsets, data, False, count, len(data))
         table = self._byte_tables[replaces]
         data, offsets, moved, _, faulty = self.driver.gather(Gather(table, rows, UNKNOWN), True)
         if is_strict and faulty is not None:

@@ -18,7 +18,7 @@ from gputok.decoders.strings import Errors, StringDecoder, UnknownIds, skipped_f
 from gputok.decoders.tables import Tabulated, inner_table, tabulate
 from gputok.errors import check_choice
 from gputok.inputs.text import Text
-from gputok.ragged import Ragged, flat_ids
+from gputok.ragged import flat_ids
 from gputok.spec import Spec
 from gputok.stages.decoding.gather import IGNORED, UNKNOWN, Gather, IdRows, TokenTable
 from gputok.stages.decoding.stops import UNKNOWN_ID, FirstStops, LastTokenStops, StopSearch
@@ -168,12 +168,4 @@ def _align_sample(aligner: Aligner) -> object:
     return [groups.tolist() for groups in aligner.run(job)]
 
 
-class Decoder(IdDecoder):
-    """The calls that `Tokenizer` makes until it has moved to those above."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.strings, name)
-
-    def decode(self, ids: np.ndarray, offsets: np.ndarray, *options: Any) -> list[str]:
-        rows = Ragged(torch.from_numpy(ids), torch.from_numpy(offsets))
-        return self.decode_to_text(None, rows, None, *options).tolist()
+Decoder = IdDecoder

@@ -6,7 +6,6 @@ from typing import TypeAlias, TypeGuard
 import numpy as np
 import torch
 
-from gputok.backends.request import IGNORED_ID
 from gputok.errors import InvalidTypeError, InvalidValueError
 from gputok.inputs.id_lists import read_id_lists
 from gputok.ragged import Ragged, as_ragged, flat_ids
@@ -25,7 +24,7 @@ def is_matrix(rows: object) -> TypeGuard[torch.Tensor | np.ndarray]:
 
 def one_row(ids: np.ndarray) -> IdRows:
     offsets = torch.from_numpy(np.array((0, len(ids)), np.int64))
-    return IdRows(torch.from_numpy(ids), offsets, _NO_MASK, False, 1, len(ids), IGNORED_ID)
+    return IdRows(torch.from_numpy(ids), offsets, _NO_MASK, False, 1, len(ids))
 
 
 def id_rows(rows: IdBatch, mask: IdBatch | None, device: torch.device, may_sync: bool = True) -> IdRows:
@@ -47,7 +46,6 @@ def id_rows(rows: IdBatch, mask: IdBatch | None, device: torch.device, may_sync:
             False,
             len(offsets) - 1,
             len(ids),
-            IGNORED_ID,
         )
 
     if isinstance(mask, torch.Tensor | np.ndarray) and is_matrix(rows):
@@ -58,7 +56,7 @@ def id_rows(rows: IdBatch, mask: IdBatch | None, device: torch.device, may_sync:
     if not fits or flags.numel() != len(ids):
         raise InvalidValueError("attention_mask must have the same shape as the ids.")
     flags = flags.to(device).contiguous().view(-1).view(torch.uint8)
-    return IdRows(ids, offsets, flags, True, len(offsets) - 1, len(ids), IGNORED_ID)
+    return IdRows(ids, offsets, flags, True, len(offsets) - 1, len(ids))
 
 
 def _cells(matrix: torch.Tensor | np.ndarray) -> torch.Tensor:

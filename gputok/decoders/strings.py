@@ -6,12 +6,12 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from gputok.backends.request import IGNORED_ID
 from gputok.decoders.batches import unknown_id_error
 from gputok.decoders.chains import PieceChain, StepChain
 from gputok.decoders.machine import Machine, State
 from gputok.decoders.tables import id_flags
 from gputok.errors import check_choice
+from gputok.limits import IGNORED_ID
 from gputok.spec import PieceDecoder, Spec
 from gputok.stages.decoding.gather import IGNORED, SPECIAL, UNKNOWN
 from gputok.vocabulary import Vocabulary

@@ -176,6 +176,10 @@ def test_other_columns_and_no_rows():
     assert torch.equal(found.offset_mapping, expected.offset_mapping) and torch.equal(
         found.word_ids, expected.word_ids
     )
+    assert torch.equal(
+        found.group_ids,
+        target.retokenize(source.encode_batch(TEXTS), source, return_alignment=True).group_ids,
+    )
     empty = target.retokenize(torch.zeros(0, 4).long(), source, return_alignment=True, max_length=5)
     assert (len(empty), empty.source_group_ids.shape) == (0, (0, 4))
 

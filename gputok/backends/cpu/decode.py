@@ -10,7 +10,6 @@ import torch
 from gputok.backends.cpu.program import Launcher
 from gputok.backends.cpu.trace import run_stages, stages_of
 from gputok.backends.decoding import Build, DecodeDriver, Gathered, ItemJob, Tables
-from gputok.backends.request import IGNORED_ID
 from gputok.inputs import id_lists
 from gputok.inputs.containers import byte_rows
 from gputok.inputs.text import Text
@@ -178,9 +177,7 @@ class _ShortRows:
         ids, offsets, report, text = map(
             torch.from_numpy, buffers := [*words, np.zeros(limit + 2 * SHORT, np.uint8)]
         )
-        gather = Gather(
-            self._table, IdRows(ids, offsets, text, False, 1, _SHORT_ROW, IGNORED_ID), self._skipped
-        )
+        gather = Gather(self._table, IdRows(ids, offsets, text, False, 1, _SHORT_ROW), self._skipped)
         run = self._launcher.link(
             [(gather_rows, (gather, 0, 1, Sink(text, limit, report, False), report))], []
         )

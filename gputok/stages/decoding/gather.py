@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from gputok.errors import UnsupportedError
-from gputok.limits import MAX_STREAM_BYTES
+from gputok.limits import IGNORED_ID, MAX_STREAM_BYTES
 from gputok.runtime.language import I64, U8, device
 from gputok.structures.tensors import byte_table, table
 
@@ -59,7 +59,6 @@ class IdRows(NamedTuple):
     has_mask: int
     rows: int
     cells: int
-    ignored_id: int
 
 
 class Row(NamedTuple):
@@ -112,7 +111,7 @@ class Gather(NamedTuple):
         token, size = self.rows.ids[at], self.table.size
         if self.rows.has_mask and not self.rows.mask[at]:
             return size + 1
-        return token if 0 <= token < size else size + (token == self.rows.ignored_id)
+        return token if 0 <= token < size else size + (token == IGNORED_ID)
 
     @device
     def inner_entry(self, at: int) -> int:

@@ -1,3 +1,0 @@
-from gputok.backends.request import IGNORED_ID
-
-__all__ = ["IGNORED_ID"]
