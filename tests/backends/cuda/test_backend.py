@@ -12,6 +12,7 @@ import gputok
 from benchmarks.data import long_runs
 from benchmarks.ptx import assemble, find_ptxas
 from gputok import GputokError, Text
+from gputok.backends import devices
 from gputok.backends.cuda import backend as cuda_backend
 from gputok.backends.cuda import runner, workspace
 from gputok.backends.cuda.backend import HOST_WEIGHT
@@ -24,6 +25,7 @@ from tests.helpers import events, on, twin_of
 from tests.texts import TRICKY, sentences
 
 FIXED = {"padding": "max_length", "max_length": 24}
+POSITIONS = {"return_offsets_mapping": True, "return_word_ids": True}
 
 
 def names(tok):
@@ -31,27 +33,51 @@ def names(tok):
 
 
 @pytest.mark.slow
-def test_every_kernel_runs_and_assembles():
+def test_every_kernel_is_listed_by_a_schedule_and_assembles():
     if not find_ptxas():
         pytest.skip("ptxas is not installed: pip install nvidia-cuda-nvcc-cu12")
     reference, builds = trained.reference("gpt2"), {}
     reference.normalizer = normalizers.Sequence([normalizers.Replace("ab", "c"), normalizers.NFC()])
-    toks = [on("simulated", trained.load(family)) for family in trained.FAMILIES]
-    for tok in [*toks, twin_of(reference, "simulated")[1]]:
-        for dtype in (torch.int32, torch.int64):
-            tok(TRICKY[:9], dtype=dtype, return_offsets_mapping=True)
-            tok(Text.from_strings(TRICKY[:9]), dtype=dtype, **FIXED)
-            tok.encode_batch(TRICKY[:9], max_length=9, dtype=dtype)
-        tok.encode_batch(TRICKY[:9], dropout=0.1 * (tok.model_details()["model_type"] == "bpe"))
-        builds |= {event.ptx: event.name for event in events(tok) if event.ptx}
+    for tok in [*map(trained.load, trained.FAMILIES), twin_of(reference)[1]]:
+        can_sample = tok.model_details()["model_type"] in ("bpe", "unigram")
+        for mode in [Mode(), Mode(positions=True), Mode("samples")][: 2 + can_sample]:
+            listed = devices.cuda_kernels(tok._encoder.backend.pipeline, mode)
+            builds |= {kernel.ptx(signature): kernel.name for kernel, signature in listed}
     folder = Path(gputok.__file__).parent / "backends" / "cuda"
-    sources = "".join(path.read_text("utf-8") for path in folder.glob("*.py"))
+    sources = "".join(path.read_text("utf-8") for path in folder.glob("*.py") if path.stem != "decode")
     assert set(builds.values()) == set(re.findall(r"@Kernel\ndef (\w+)", sources))
     for ptx, name in builds.items():
         assert b".extern" not in ptx
         assert assemble(ptx, "sm_75").registers > 0, name
     for name, ptx in {name: ptx for ptx, name in builds.items()}.items():
-        assert assemble(ptx, "sm_90").registers > 0, name
+        assert assemble(ptx, "sm_90").spilled_bytes == 0, name
+
+
+@pytest.mark.parametrize("options", [{}, POSITIONS, {"dropout": 0.5}], ids=["ids", "positions", "samples"])
+def test_calls_launch_only_what_their_schedule_lists(options):
+    reference = trained.reference("gpt2")
+    reference.normalizer = normalizers.NFC()
+    tok, texts = twin_of(reference, "simulated", check_races=False)[1], [*TRICKY[:9], "a" + "\u0301" * 1100]
+    backend, mode = (
+        tok._encoder.backend,
+        Mode("samples" if "dropout" in options else "ids", options is POSITIONS),
+    )
+    for dtype, backend.slice_weight in ((torch.int32, 1 << 20), (torch.int64, 2000)):
+        tok(Text.from_strings(texts[:9]), dtype=dtype, **FIXED, **options)
+        gputok.pad_sequences(
+            tok.encode_batch(Text.from_strings(texts), max_length=9, dtype=dtype, **options), 0
+        )
+    launched = {event.ptx: event.name for event in events(tok) if event.ptx}
+    assert {"classify_marks", "find_slices", "pad_rows"} <= set(launched.values())
+    assert launched.keys() <= {kernel.ptx(signature) for kernel, signature in backend.kernels(mode)}
+
+
+def test_a_slice_with_very_many_added_tokens_runs_again_for_their_extents():
+    reference, tok = twin_of(trained.reference("bert"), "simulated", check_races=False)
+    texts = ["[SEP]" * 15000, "a [SEP] b"]
+    found = tok.encode_batch(texts, **POSITIONS).offset_mapping.tolist()
+    assert found == [list(span) for encoding in reference.encode_batch(texts) for span in encoding.offsets]
+    assert names(tok).count("read back") == 2
 
 
 def test_a_repeated_fixed_shape_call_replays_one_graph_and_never_reads_back():
@@ -152,12 +178,14 @@ def test_room_that_earlier_text_suggests_holds_the_slice_and_is_within_the_limit
 
 @pytest.mark.parametrize("family", ["gpt2", "spm bpe", "bert"])
 @pytest.mark.parametrize("run", ["one letter", "spaces", "digits", "Han", "DNA"])
-def test_a_long_run_is_shared_among_threads(family, run):
+@pytest.mark.parametrize("options", [{}, pytest.param(POSITIONS, marks=pytest.mark.slow)])
+def test_a_long_run_is_shared_among_threads(family, run, options):
     """Four times the text must not make any warp's work much longer."""
     tok, longest = on("simulated", trained.load(family), check_races=False), []
     for size in (1 << 14, 1 << 16):
         text = "so " + long_runs(size)[run]
-        assert tok.encode_batch(text).tolist() == trained.load(family).encode_batch(text).tolist()
+        found, expected = (each.encode_batch(text, **options) for each in (tok, trained.load(family)))
+        torch.testing.assert_close((found.ids, found.columns), (expected.ids, expected.columns))
         longest.append(max(e.result.counters.longest_instructions for e in events(tok) if e.launch))
     assert longest[1] < max(2 * longest[0], (1 << 16) // 4)
 
