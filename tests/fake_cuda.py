@@ -67,6 +67,8 @@ def _dispatch(function, arguments, options):
             _check(name, arguments, options, tensors)
             is_here = name != "copy_" or isinstance(arguments[0], CudaTensor)
         result = function(*arguments, **options)
+        if name == "tolist":
+            return result
         return tree_map_only(torch.Tensor, lambda tensor: _placed(tensor, is_here), result)
 
 

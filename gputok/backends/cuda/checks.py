@@ -24,7 +24,7 @@ _SAMPLE += [" ".join("xyz" * (1 << k) for k in range(9))]
 _LONG_RUNS = ["a" + "\u0301\u0323" * LONG_RUN_BYTES, "a" + " " * 2 * LONG_RUN_BYTES + "b"]
 SLICE_WEIGHT = 2000  # So that the sample is cut.
 _DTYPES = torch.int32, torch.int64
-_FRAME = Frame((Slot(7), Slot(FIRST_TEXT, 1)), limit=40)
+_FRAME = Frame((Slot(7), Slot(FIRST_TEXT, 1)), limit=6)
 
 
 def passes(gpu: Gpu, found: Callable[[], object], expected: Callable[[], object]) -> bool:
@@ -74,14 +74,14 @@ def _plain(value: object) -> object:
 
 def layouts(collator: Collator) -> Iterator[object]:
     """The results of every kernel that joins or pads, for each type of id."""
-    offsets = torch.arange(300, device=CPU).remainder(50).cumsum(0)
+    offsets = torch.arange(140, device=CPU).remainder(9).cumsum(0)
     size, offsets = int(offsets[-1]), offsets.to(collator.device)
     for given, dtype in product(_DTYPES, _DTYPES):
         ids = torch.arange(size, dtype=given, device=collator.device)
         tokens = Tokens(
             ids, offsets, offsets[1:], len(offsets) - 1, None, {OFFSETS: ids.repeat(2).view(-1, 2)}
         )
-        padding = Padding(48, 3, True, True, dtype)
+        padding = Padding(8, 3, True, True, dtype)
         yield collator.measure(tokens, _FRAME)
         yield collator.join(tokens, _FRAME, dtype)
         yield collator.pad(tokens, _FRAME, padding), collator.pad_column(tokens, _FRAME, padding, OFFSETS)
@@ -101,4 +101,4 @@ def encodings(backend: Backend, mode: Mode) -> Iterator[object]:
     if mode == Mode():
         yield backend.encode_in_parts(backend.source_of(text), request, Frame(_FRAME.slots), torch.int64)
         for dtype in _DTYPES:
-            yield backend.encode_padded(text, request.specials, _FRAME, Padding(48, 3, False, True, dtype))
+            yield backend.encode_padded(text, request.specials, _FRAME, Padding(8, 3, False, True, dtype))

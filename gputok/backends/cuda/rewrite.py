@@ -54,8 +54,12 @@ class ByteJob(NamedTuple):
                 if k >= size:
                     break
                 target.text[out + k], target.marks[out + k] = word >> (8 * k), mark if k == 0 else 0
-            for at in range(out, out + size if target.has_origins else out):
-                target.origin[at] = self.source.origin[origin]
+            if target.has_origins:
+                place = self.source.origin[origin]
+                for k in range(4):
+                    if k >= size:
+                        break
+                    target.origin[out + k] = place
         return out + size
 
     @device

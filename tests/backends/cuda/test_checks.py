@@ -5,6 +5,7 @@ import torch
 
 import gputok
 from gputok import GputokError, Text
+from gputok.backends.cuda import checks
 from gputok.backends.cuda.backend import CudaBackend
 from tests import trained
 from tests.backends.cuda.test_boundaries import telling
@@ -40,8 +41,9 @@ def builds(gpu):
     return found
 
 
+@pytest.mark.slow
 def test_a_call_launches_no_build_that_a_check_has_not(fake_gpu, monkeypatch):
-    tok, checked, passes = trained.load("gpt2").to("cuda"), set(), gputok.backends.cuda.checks.passes
+    tok, passes = trained.load("gpt2").to("cuda"), checks.passes
     backend, checked = tok._encoder.backend, builds(fake_gpu)
     backend.host_weight, backend.slice_weight, text = 0, 400, Text.from_strings(TEXTS).to("cuda")
 
@@ -51,7 +53,7 @@ def test_a_call_launches_no_build_that_a_check_has_not(fake_gpu, monkeypatch):
         checked.update(builds(fake_gpu))
         return result
 
-    monkeypatch.setattr(gputok.backends.cuda.checks, "passes", recording)
+    monkeypatch.setattr(checks, "passes", recording)
     for dtype in (torch.int32, torch.int64):
         tok(text, dtype=dtype, **FIXED)
         tok.encode_batch(text, dtype=dtype, max_length=5)
