@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
-from gputok.chat.control import GUARDS, Guard, with_special
+from gputok.chat.control import Guard, pop_guard
 from gputok.chat.habits import Form
 from gputok.chat.messages import (
     ANSWER,
@@ -31,8 +31,8 @@ from gputok.chat.rendering import Chat, prepare, render
 from gputok.chat.template import choose_template
 from gputok.chat.turns import Turns
 from gputok.collate.options import CALL_OPTIONS
-from gputok.collate.parts import Encodes, encode_rows
-from gputok.errors import GputokError, InvalidTypeError, InvalidValueError, UnsupportedError, check_choice
+from gputok.collate.parts import Encodes
+from gputok.errors import GputokError, InvalidTypeError, InvalidValueError, UnsupportedError
 
 _RESULT_ROLES = "tool", "ipython", "function", "observation", "tool_results"
 _USUAL_FORM = Form()
@@ -65,22 +65,19 @@ class Continuation:
         """Also returns the ids of these first messages, with the generation prompt."""
         variables = dict(keywords)
         template, errors = variables.pop("chat_template", None), variables.pop("errors", "strict")
-        sanitizes = variables.pop("sanitize_control_tokens", None)
-        check_choice("sanitize_control_tokens", sanitizes, *GUARDS)
+        guard_type = pop_guard(variables)
         if refused := variables.keys() & {*CALL_OPTIONS, "continue_final_message", "tokenize"}:
             raise InvalidTypeError(f"A growing conversation has no option {min(refused)!r}.")
         if variables.pop("add_generation_prompt", True) is not True:
             raise InvalidValueError("A growing conversation always ends with the generation prompt.")
-        variables = {
-            name: v for name, v in variables.items() if v is not None or name not in ("tools", "documents")
-        }
+        variables = as_variables(variables | {"add_generation_prompt": True}, [])
         messages = as_messages(given, [])
         roles = [message.get("role") for message in messages]
         self = cls(
             tok,
             choose_template(template, tok._state[0].settings.chat_template, "tools" in variables),
-            as_variables(variables | {"add_generation_prompt": True}, []),
-            GUARDS[sanitizes],
+            variables,
+            guard_type,
             errors,
             leading_system(messages),
             has_results=any(role in _RESULT_ROLES for role in roles),
@@ -109,10 +106,8 @@ class Continuation:
         elif self._is_closed(chat, sampled, bridge.stop):
             # A stop of plain text may share a token with what follows it.
             ids = ids[len(stop) :] if ids[: len(stop)] == stop else self._ids(chat, bridge.text)
-        follows_result = messages[-1].get("role") in _RESULT_ROLES
-        return replace(
-            self, has_results=self.has_results or bool(results), follows_result=follows_result
-        ), ids
+        has_results, follows_result = self.has_results or bool(results), messages[-1] in results
+        return replace(self, has_results=has_results, follows_result=follows_result), ids
 
     def _prepared(self, *conversations: Sequence[Message]) -> list[Chat]:
         def fail(error: GputokError, row: int) -> None:
@@ -122,9 +117,7 @@ class Continuation:
         return [chat for chat in chats if chat]
 
     def _ids(self, chat: Chat, text: str) -> list[int]:
-        row = chat.guard.row(text, {"errors": self.errors})
-        tok = self.tok if row.trusted is None else with_special(self.tok, chat.guard.control.tokens)
-        return encode_rows(tok, [row], {"errors": self.errors}).ids.tolist()
+        return chat.guard.ids(text, {"errors": self.errors})
 
     def _bridge(self, messages: list[Message], turn: Message) -> tuple[Chat, _Bridge]:
         """`turn` stands in for the model's."""
@@ -142,7 +135,7 @@ class Continuation:
             )
         bridge = _bridge_in(chat, len(short), checks=True)
 
-        if found := _SAMPLE_TEXT.search(bridge.text) if not _SAMPLE_TEXT.search(repr(messages)) else None:
+        if (found := _SAMPLE_TEXT.search(bridge.text)) and found[0] not in repr(messages):
             field = _NEEDED_FIELDS.get(found[0])
             advice = f' Give each tool message a "{field}".' if field else ""
             raise _cannot_continue("repeats something of an earlier turn with these messages", advice)

@@ -17,8 +17,17 @@ import numpy as np
 
 from gputok.chat.messages import SYSTEM_ROLES, Message
 from gputok.chat.plain import plain
-from gputok.collate.parts import Encodes, Markup, Ready, Row, check_ids, normalizes_into, token_pattern
-from gputok.errors import InvalidValueError
+from gputok.collate.parts import (
+    Encodes,
+    Markup,
+    Ready,
+    Row,
+    check_ids,
+    encode_rows,
+    normalizes_into,
+    token_pattern,
+)
+from gputok.errors import InvalidValueError, check_choice
 from gputok.formats.source import marked_special
 
 _SPARE_CHARS = range(0x20000, 0x2A6D7)  # Rare Han: printable and caseless, so filters leave them be.
@@ -199,6 +208,11 @@ class Guard:
         trusted = None if is_harmless else [found.span() for found in self.control.pattern.finditer(rendered)]
         return Row(text, trusted, self._ready_in(rendered))
 
+    def ids(self, rendered: str, options: Mapping[str, object]) -> list[int]:
+        row = self.row(rendered, options)
+        tok = self.tok if row.trusted is None else with_special(self.tok, self.control.tokens)
+        return encode_rows(tok, [row], options).ids.tolist()
+
     def _ready_in(self, rendered: str) -> Sequence[Ready]:
         if not self.control.takes_ids:
             return ()
@@ -274,4 +288,8 @@ class TransformersGuard(Guard):
         return ids, rows.offset_mapping[kept].numpy() + (start - is_clean)
 
 
-GUARDS = {None: Guard, True: TransformersGuard, False: NoGuard}  # By `sanitize_control_tokens`.
+def pop_guard(keywords: dict[str, Any]) -> type[Guard]:
+    """Takes `sanitize_control_tokens` out of a call's keywords."""
+    sanitizes = keywords.pop("sanitize_control_tokens", None)
+    check_choice("sanitize_control_tokens", sanitizes, None, True, False)
+    return Guard if sanitizes is None else TransformersGuard if sanitizes else NoGuard

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from gputok.batch import Batch
-from gputok.chat.control import GUARDS, with_special
+from gputok.chat.control import Guard, NoGuard, pop_guard, with_special
 from gputok.chat.fitting import exchange_starts, first_that_fits
 from gputok.chat.labels import labelled_rows
 from gputok.chat.messages import as_conversations, is_for_each, with_tools
@@ -43,6 +43,23 @@ def encode_chats(
         return tok._encoder.fitted_from(call.rows(), call.plan).joined()
 
 
+def _check(options: Mapping[str, Any], variables: Mapping[str, Any], known: Mapping[str, Any]) -> None:
+    check_keywords(options, [*known, "return_labels"])
+    check_choice("return_labels", options.get("return_labels"), "assistant", "last", True, False, None)
+    if variables.get("continue_final_message") and variables["add_generation_prompt"]:
+        raise InvalidValueError("Pass add_generation_prompt or continue_final_message, not both.")
+    if variables.get("return_assistant_tokens_mask"):
+        raise InvalidTypeError('For return_assistant_tokens_mask, pass return_labels="assistant".')
+    if options.get("is_split_into_words") or "messages" in variables:
+        raise InvalidTypeError("A chat call takes neither is_split_into_words nor messages.")
+
+
+def _fits_by_default(options: Mapping[str, Any]) -> bool:
+    """`max_length` drops turns, unless the call asks for another truncation or for windows."""
+    has_other_way = options.get("truncation") is not None or options.get("return_overflowing_tokens")
+    return options.get("max_length") is not None and not has_other_way
+
+
 class ChatCall:
     """One call. `keywords` are chat's own, then the options in `known`; the rest go to the template."""
 
@@ -55,47 +72,27 @@ class ChatCall:
         tokenize: bool = True,
         on_error: Callable[[GputokError], object] | None = None,
     ) -> None:
-        variables = {name: value for name, value in keywords.items() if name not in CALL_OPTIONS}
-        variables.setdefault("add_generation_prompt", False)
         options = {name: value for name, value in keywords.items() if name in CALL_OPTIONS}
+        variables: dict[str, Any] = {"add_generation_prompt": False}
+        variables |= {name: value for name, value in keywords.items() if name not in CALL_OPTIONS}
+        _check(options, variables, known)
         self._tok, self._on_error = tok, on_error
-        self._labels, self._continues = (
-            options.pop("return_labels", None),
-            variables.pop("continue_final_message", False),
-        )
-        template, sanitizes = (
-            variables.pop("chat_template", None),
-            variables.pop("sanitize_control_tokens", None),
-        )
-        check_choice("return_labels", self._labels, "assistant", "last", True, False, None)
-        check_choice("sanitize_control_tokens", sanitizes, *GUARDS)
-        check_keywords(options, known)
-        if self._continues and variables["add_generation_prompt"]:
-            raise InvalidValueError("Pass add_generation_prompt or continue_final_message, not both.")
-        if variables.get("return_assistant_tokens_mask"):
-            raise InvalidTypeError('For return_assistant_tokens_mask, pass return_labels="assistant".')
-        if options.get("is_split_into_words") or "messages" in variables:
-            raise InvalidTypeError("A chat call takes neither is_split_into_words nor messages.")
-
-        truncation, has_windows = options.get("truncation"), options.get("return_overflowing_tokens")
-        by_default = (
-            tokenize and truncation is None and options.get("max_length") is not None and not has_windows
-        )
-        self._fits_turns = truncation == "turns" or by_default
+        labels = options.pop("return_labels", None)
+        self._labels = labels if tokenize else None
+        self._continues = variables.pop("continue_final_message", False)
+        self._fits_turns = options.get("truncation") == "turns" or (tokenize and _fits_by_default(options))
         self._reading = {name: options[name] for name in _WHILE_READING if name in options}
         self._reading["split_special_tokens"] = bool(options.get("split_special_tokens"))
         options |= {"truncation": True} if self._fits_turns else {}
         self.plan = tok._plan({"add_special_tokens": False, **options}, known)
-        if not tokenize:
-            self._labels, sanitizes = None, sanitizes if self._fits_turns and not sanitizes else False
 
+        template, guard_type = variables.pop("chat_template", None), pop_guard(variables)
+        if not tokenize and not (self._fits_turns and guard_type is Guard):
+            guard_type = NoGuard
         conversations, self.is_single = as_conversations(given)
         if is_for_each(variables.get("tools")):
             conversations = with_tools(conversations, variables.pop("tools"))
-        variables = {
-            name: v for name, v in variables.items() if v is not None or name not in ("tools", "documents")
-        }
-        self._chats = prepare(tok, conversations, template, variables, GUARDS[sanitizes], self._fail)
+        self._chats = prepare(tok, conversations, template, variables, guard_type, self._fail)
 
     def texts(self) -> list[str]:
         rendered, _ = self._rendered()
@@ -185,9 +182,7 @@ class ChatCall:
             return chat._replace(messages=messages[: starts[0]] + messages[starts[number] :])
 
         def count(number: int) -> int:
-            row = chat.guard.row(bare_text(kept(number), self._continues) + stop, self._counting)
-            tok = self._tok if row.trusted is None else with_special(self._tok, chat.guard.control.tokens)
-            return len(encode_rows(tok, [row], self._counting).ids)
+            return len(chat.guard.ids(bare_text(kept(number), self._continues) + stop, self._counting))
 
         texts = []
         for message in messages if len(starts) > 1 else ():

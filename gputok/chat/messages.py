@@ -119,7 +119,11 @@ def as_variables(given: Mapping[str, object], strings: list[str]) -> dict[str, A
     """A plain copy of a template's variables. Every string in it is appended to `strings`."""
     if isinstance(tools := given.get("tools"), list | tuple):
         given = {**given, "tools": list(map(_schema_of, tools))}
-    variables = {name: plain(value, noting(strings)) for name, value in given.items()}
+    variables = {
+        name: plain(value, noting(strings))
+        for name, value in given.items()
+        if value is not None or name not in _OWN_VARIABLES
+    }
     for name, needed in (("tools", "a JSON schema or a function"), ("documents", "a dict")):
         items = variables.get(name) or []
         if not isinstance(items, list | tuple) or not all(type(item) is dict for item in items):

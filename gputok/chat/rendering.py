@@ -3,6 +3,7 @@
 import difflib
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from gputok.chat.control import ControlTokens, Guard, TransformersGuard
@@ -150,7 +151,9 @@ def _renderer(template: Template, variables: dict[str, Any], strings: list[str],
     if template.is_function:  # It gets only what the caller passed, so it need not take other keywords.
         return Renderer(template, given_tokens | guarded, guard)
     own_tokens = {name: token for name, token in tokens.items() if token}
-    return Renderer(template, {"tools": None, "documents": None} | own_tokens | given_tokens | guarded, guard)
+    # All renderings of one call see the same time, or they could not be compared.
+    defaults = {"tools": None, "documents": None, "strftime_now": datetime.now().strftime}
+    return Renderer(template, defaults | own_tokens | given_tokens | guarded, guard)
 
 
 def _switches(first: Message, template: Template) -> list[str]:
@@ -163,7 +166,7 @@ def _switches(first: Message, template: Template) -> list[str]:
 def _facts_for(chosen: Format, renderer: Renderer, switches: list[str]) -> dict:
     variables = renderer.variables
     kinds = {name: bool(variables.get(name)) for name in ("tools", "documents")}
-    key = repr((variables | kinds | {"add_generation_prompt": None}, switches))
+    key = repr((variables | kinds | {"add_generation_prompt": None, "strftime_now": None}, switches))
     if len(chosen.facts) >= _MOST_CACHED:
         chosen.facts.clear()
     return chosen.facts.setdefault(key, {})

@@ -7,7 +7,6 @@ import inspect
 import itertools
 import json
 from collections.abc import Iterable, Mapping
-from datetime import datetime
 from typing import Any, NoReturn, Protocol, TypeAlias
 
 import jinja2
@@ -142,10 +141,6 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _strftime_now(format: str) -> str:
-    return datetime.now().strftime(format)
-
-
 def _to_json(
     value: object,
     ensure_ascii: bool = False,
@@ -171,7 +166,6 @@ def _environment() -> jinja2.Environment:
     environment.filters |= {"tojson": _to_json, "_gputok_numbered": codegen.numbered}
     environment.globals |= {
         "raise_exception": _raise_exception,
-        "strftime_now": _strftime_now,
         "dict": _Dict(),
         "namespace": codegen.Namespace,
         BLOCK_START: "",

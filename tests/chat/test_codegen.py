@@ -34,6 +34,7 @@ SAME = [
     "{% endfilter %}{{ t }}",
     "a{% block b %}{{ s }}{% for x in xs %}{{ x }}{% endfor %}{% endblock %}c{{ self.b() }}",
     "{% macro f() %}<{% endmacro %}{% autoescape true %}{{ '<' ~ f() }}{{ f() }}{% endautoescape %}",
+    "{{ strftime_now('%Y') | length }}{{ strftime_now(format='x') }}{{ strftime_now.__self__ is defined }}",
     "{{ xs | map('upper') | select('ne', 'P') | join }}{{ dict(d, z=1).z }}{{ dict.fromkeys(xs) }}",
     "{% for x in xs %}{% generation %}{% set y = x %}{{ y }}{{ loop.index }}{% endgeneration %}"
     "{{ y }}{% endfor %}",
