@@ -1,7 +1,7 @@
 """The tokenizer."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
@@ -18,6 +18,7 @@ from gputok.collate.cutting_encoder import CuttingEncoder
 from gputok.collate.encoder import Encoder, encoder_for
 from gputok.collate.extras import labels_of
 from gputok.collate.function_encoder import FunctionEncoder
+from gputok.collate.length_batches import length_batches
 from gputok.collate.options import (
     CALL_OPTIONS,
     ENCODING_OPTIONS,
@@ -289,6 +290,16 @@ class Tokenizer:
             return encode(texts, text_pair).lengths  # A sample depends on the whole batch.
         return count_tokens(encode, [texts] if text_pair is None else [texts, text_pair], plan.words)
 
+    def batches(
+        self, texts: Texts, text_pair: Texts | None = None, *, max_tokens: int, **options: Unpack[CallOptions]
+    ) -> Iterator[tuple[torch.Tensor, Batch]]:
+        """Yields `(indices, batch)`: padded rows of about one length, longest first, and which they are.
+
+        A batch has at most `max_tokens` cells, or is one row. One string as `texts` goes with every pair.
+        """
+        plan = self._plan(options, CALL_OPTIONS, text_pair is not None)
+        return length_batches(self._encoder, texts, text_pair, max_tokens, plan, options.get("generator"))
+
     def chunk(self, texts: Any, max_tokens: int, overlap: int = 0, **options: Any) -> list[list[str]]:
         """Cuts each text into strings that each encode, with the template, to at most `max_tokens`.
 
@@ -464,7 +475,7 @@ class Tokenizer:
             source._decoder.batch_decoder(source._encoder.backend),
             skipped_flags(skip_special_tokens, unknown_ids),
             lambda options: self._plan(options, RAGGED_OPTIONS),
-            lambda text, plan: self._encoder.ragged(text, None, plan, options.get("generator")),
+            self._encoder,
         )
         if return_alignment:
             return retokenizer.aligned(

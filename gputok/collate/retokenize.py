@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from gputok.backends.request import NO_LIMIT, Frame
+from gputok.collate.encoder import Encoder
 from gputok.collate.options import Plan, RaggedOptions
 from gputok.decoders.alignment import Aligner
 from gputok.decoders.batches import BatchDecoder
@@ -23,12 +24,12 @@ class Retokenizer(NamedTuple):
     decoder: BatchDecoder
     skipped: int  # The flags of the source's ids that are left out.
     plan_for: Callable[[RaggedOptions], Plan]
-    encode: Callable[[Text, Plan], Ragged]
+    encoder: Encoder
 
     def plain(self, ids: IdBatch, mask: IdBatch | None, options: RaggedOptions) -> Ragged:
         plan = self._plan(options)
         decoded = self.decoder.decode(id_rows(ids, mask, self.decoder.driver.device), self.skipped, False)
-        return self.encode(Text(decoded.data, decoded.offsets), plan)
+        return self.encoder.ragged(Text(decoded.data, decoded.offsets), None, plan, options.get("generator"))
 
     def aligned(self, ids: IdBatch, mask: IdBatch | None, options: RaggedOptions, aligner: Aligner) -> Ragged:
         """Whole rows are aligned before any is truncated, since a group that is cut must be known as such."""
@@ -39,17 +40,27 @@ class Retokenizer(NamedTuple):
         plan = self.plan_for(options | whole)
         rows = id_rows(ids, mask, self.decoder.driver.device)
         decoded = self.decoder.decode(rows, self.skipped, False, with_ends=True)
-        result = self.encode(Text(decoded.data, decoded.offsets), plan)
-        assert result.offset_mapping is not None
-        job = aligner.job(decoded, rows.offsets, result.offsets, result.offset_mapping)
+        result, spans = self._with_spans(Text(decoded.data, decoded.offsets), plan, options)
+        job = aligner.job(decoded, rows.offsets, result.offsets, spans)
         source_groups, result.group_ids = (groups.to(result.device) for groups in aligner.run(job))
         source = Ragged(source_groups, rows.offsets.to(result.device))
-        if not options.get("return_offsets_mapping"):
-            result.offset_mapping = None
         if frame.limit != NO_LIMIT:
             result, source = _truncated(result, source, frame)
         result.source_group_ids = source.ids.view(ids.shape) if is_matrix(ids) else source
         return result
+
+    def _with_spans(self, text: Text, plan: Plan, options: RaggedOptions) -> tuple[Ragged, torch.Tensor]:
+        """Spans are offsets from which no post-processor has trimmed the spaces."""
+        untrimmed, generator = plan._replace(trims=()), options.get("generator")
+        if plan.trims and options.get("return_offsets_mapping"):
+            fitted = self.encoder.fitted(text, None, plan, generator)
+            result, spans = fitted.joined(), fitted._replace(plan=untrimmed).joined().offset_mapping
+        else:
+            result = self.encoder.ragged(text, None, untrimmed, generator)
+            spans = result.offset_mapping
+            result.offset_mapping = spans if options.get("return_offsets_mapping") else None
+        assert spans is not None
+        return result, spans
 
     def _plan(self, options: RaggedOptions) -> Plan:
         if options.get("is_split_into_words"):
