@@ -11,6 +11,7 @@ from gputok.models.piece_table import PieceTable
 from gputok.runtime.signature import named_tensors
 from gputok.spec import Split
 from gputok.stages.added import AddedTokens, Finder
+from gputok.stages.borrowed_origins import BorrowOrigins
 from gputok.stages.fragments import Fragmenter
 from gputok.stages.long_runs import SortMarks
 from gputok.stages.match import Matcher
@@ -52,7 +53,15 @@ class IndexWords(NamedTuple):
 
 
 Work: TypeAlias = (
-    Finder | Matcher | PairMatcher | MaskSplitter | Fragmenter | Rewrite | IndexWords | SortMarks
+    Finder
+    | Matcher
+    | PairMatcher
+    | MaskSplitter
+    | Fragmenter
+    | Rewrite
+    | IndexWords
+    | SortMarks
+    | BorrowOrigins
 )
 
 

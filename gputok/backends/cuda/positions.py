@@ -2,12 +2,29 @@
 
 from gputok.backends.cuda.slots import Output
 from gputok.backends.cuda.sums import Sums
-from gputok.backends.cuda.tiles import THREADS, TILE, advanced_row, bytes_with, char_starts, share_of_tokens
+from gputok.backends.cuda.tiles import (
+    STRETCH,
+    THREADS,
+    TILE,
+    advanced_row,
+    bytes_with,
+    char_starts,
+    share_of_tokens,
+)
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import BLOCK, I32, count_bits, device
 from gputok.runtime.warp import WARP, load_vector, store_vector, warp_prefix
+from gputok.stages.borrowed_origins import BorrowOrigins
 from gputok.stages.positions import BitIndex, Locator, Positions, word_starts
 from gputok.stages.stream import EVENT, SKIP, START, Stream
+
+
+@Kernel
+def borrow_origins(item: int, rule: BorrowOrigins, stream: Stream) -> None:
+    """Neighbouring lanes take neighbouring bytes of their stretch."""
+    first = (item & -WARP) * TILE
+    for at in range(first + (item & (WARP - 1)), min(first + STRETCH, stream.length()), WARP):
+        rule.apply(stream, at)
 
 
 @Kernel

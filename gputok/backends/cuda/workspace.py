@@ -23,7 +23,7 @@ from gputok.backends.cuda.load import TextRows, load_text, start_run
 from gputok.backends.cuda.long_pieces import Arena, Windows, encode_long, margin_for, mend_seams
 from gputok.backends.cuda.long_runs import classify_marks, sort_marks
 from gputok.backends.cuda.look_up import look_up
-from gputok.backends.cuda.positions import finish_index, index_bits, locate_tokens
+from gputok.backends.cuda.positions import borrow_origins, finish_index, index_bits, locate_tokens
 from gputok.backends.cuda.program import Program
 from gputok.backends.cuda.queues import Queues, queue_cells
 from gputok.backends.cuda.rewrite import SHARE, STRIP, Strips, count_rewrite, write_rewrite
@@ -47,6 +47,7 @@ from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import BLOCK, I64
 from gputok.runtime.warp import WARP
 from gputok.stages.added import EXTENT_WORDS, Extents, Finder
+from gputok.stages.borrowed_origins import BorrowOrigins
 from gputok.stages.charsmap import ByGrapheme
 from gputok.stages.fragments import Fragmenter
 from gputok.stages.long_runs import SortMarks
@@ -215,6 +216,8 @@ class Workspace:
                     self._add_matcher(work, stream, codes)
                 case Fragmenter():
                     self._add(self._tiles, cut_fragments, work, stream)
+                case BorrowOrigins():
+                    self._add(self._tiles, borrow_origins, work, stream)
                 case IndexWords():
                     self._add_index(stream, of_words=True)
                 case Rewrite():
