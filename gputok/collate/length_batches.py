@@ -5,6 +5,7 @@ With `max_tokens=12`, rows of 6, 2, 5, 2, 14 and 1 tokens give batches of [14], 
 
 import bisect
 from collections.abc import Iterator, Sized
+from itertools import groupby
 from typing import cast
 
 import numpy as np
@@ -15,6 +16,7 @@ from gputok.collate.encoder import Encoder
 from gputok.collate.layouts import FittedRows
 from gputok.collate.options import Plan
 from gputok.errors import check_count
+from gputok.inputs.batching import batched
 from gputok.inputs.containers import as_list, is_arrow
 from gputok.inputs.text import Text, Texts
 from gputok.limits import MAX_PADDED_CELLS
@@ -22,6 +24,7 @@ from gputok.structures.tensors import ends_of
 
 # A batch ends early rather than be more padding than this. A few cells cost less than another batch does.
 _PADDING_SHARE, _PADDING_CELLS = 0.04, 256
+_CELLS_AT_ONCE = 1 << 16
 
 
 def length_batches(
@@ -48,8 +51,19 @@ def _padded(rows: FittedRows, max_tokens: int) -> Iterator[tuple[torch.Tensor, B
     widths = np.maximum(lengths, plan.width if plan.padding == "max_length" else 0)
     is_exact = plan.padding == "do_not_pad"
     widths = widths if is_exact else -(-widths // plan.multiple) * plan.multiple
-    for start, stop in _bounds(widths, max_tokens, is_exact):
-        yield indices[start:stop], _between(rows, start, stop, int(lengths[start])).padded()
+    # Neighbouring batches of one width are padded together, to spread Python's cost.
+    for width, alike in groupby(_bounds(widths, max_tokens, is_exact), lambda bounds: int(widths[bounds[0]])):
+        for group in batched(alike, _CELLS_AT_ONCE // max(width, 1), lambda bounds: bounds[1] - bounds[0]):
+            first, last = group[0][0], group[-1][1]
+            padded = _between(rows, first, last, int(lengths[first])).padded()
+            for start, stop in group:
+                part = slice(start - first, stop - first)
+                yield (
+                    indices[start:stop],
+                    padded
+                    if len(group) == 1
+                    else Batch({name: value[part] for name, value in padded.items()}),
+                )
 
 
 def _between(rows: FittedRows, start: int, stop: int, longest: int) -> FittedRows:
