@@ -102,7 +102,7 @@ def compare(
     lines: LinesOption = False,
     include: IncludeOption = None,
     exclude: ExcludeOption = None,
-    quotes: QuotesOption = True,
+    quotes: QuotesOption = None,
     skip_bad: SkipBadOption = False,
 ) -> None:
     """Show how well each tokenizer fits each file."""

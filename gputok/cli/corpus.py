@@ -2,12 +2,9 @@
 
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-import torch
 import typer
-from rich import progress as bars
-from rich.console import Console
 
 from gputok.cli.common import (
     FIELD_HELP,
@@ -22,10 +19,10 @@ from gputok.cli.common import (
     load,
     plain_warnings,
 )
-from gputok.corpus.manifest import SHARD_BYTES
-from gputok.corpus.run import tokenize_corpus
 from gputok.errors import InvalidValueError
-from gputok.formats.checks import decode_text, naming, read_file
+
+if TYPE_CHECKING:
+    from gputok.corpus.manifest import Manifest
 
 
 def corpus(
@@ -34,26 +31,41 @@ def corpus(
     tokenizer: TokenizerOption = None,
     device: DeviceOption = None,
     field: Annotated[
-        str | None, typer.Option(help=FIELD_HELP, show_default="text, or with --chat, messages")
+        list[str] | None,
+        typer.Option(help=FIELD_HELP, show_default="text, or with --chat, as the fields tell"),
     ] = None,
     chat: Annotated[
-        bool, typer.Option("--chat", help="The field holds messages. Store the assistant's labels too.")
+        bool,
+        typer.Option(
+            "--chat",
+            help="Records are messages, ShareGPT, prompts and completions, or Alpaca. Store labels too.",
+        ),
     ] = False,
+    max_length: Annotated[
+        int | None, typer.Option(min=1, help="Fit each conversation into so many tokens, by dropping turns.")
+    ] = None,
     chat_template: Annotated[
         Path | None, typer.Option(help="A Jinja file, in place of the tokenizer's chat template.")
     ] = None,
+    split: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Of a folder, read this split, such as train; or all."),
+    ] = None,
     include: IncludeOption = None,
     exclude: ExcludeOption = None,
-    quotes: QuotesOption = True,
+    quotes: QuotesOption = None,
     lines: LinesOption = False,
     skip_bad: SkipBadOption = False,
-    shard_bytes: Annotated[int, typer.Option(help="Bytes of input for each shard.")] = SHARD_BYTES,
+    shard_bytes: Annotated[
+        int | None, typer.Option(help="Bytes of input for each shard.", show_default="256 MiB")
+    ] = None,
     special_tokens: Annotated[bool, typer.Option(help="Apply the template. EOS is added either way.")] = True,
     split_special_tokens: Annotated[
         bool | None,
         typer.Option(
             "--split-special-tokens/--match-special-tokens",
-            help="Whether special tokens in the text are only text.",
+            help="Whether special tokens that a document spells are only text.",
+            show_default="they are text",
         ),
     ] = None,
     eos_token: Annotated[str | None, typer.Option(help="The token that ends each document.")] = None,
@@ -63,6 +75,19 @@ def corpus(
     ] = None,
 ) -> None:
     """Tokenize a corpus into shards in Megatron's indexed format."""
+    if field and len(set(field)) > 1:
+        raise InvalidValueError(
+            f"--field takes one name, but was given {', '.join(field)}. For prompts and completions, pass "
+            "--chat alone. To join fields, call tokenize_corpus with transform=."
+        )
+    import torch
+    from rich import progress as bars
+    from rich.console import Console
+
+    from gputok.corpus.manifest import SHARD_BYTES
+    from gputok.corpus.run import tokenize_corpus
+    from gputok.formats.checks import decode_text, naming, read_file
+
     if threads:
         torch.set_num_threads(threads)
     tok = load(tokenizer, "cpu" if ray else device)
@@ -71,8 +96,6 @@ def corpus(
     if chat_template:
         with naming(chat_template):
             tok.chat_template = decode_text(read_file(chat_template))
-    if not (chat or tok.eos_token or tok.sep_token):
-        raise InvalidValueError("This tokenizer names no token to end documents with. Pass --eos-token.")
     columns = (
         bars.BarColumn(),
         bars.DownloadColumn(),
@@ -92,10 +115,12 @@ def corpus(
             inputs,
             out,
             tok,
-            field=("messages" if chat else "text") if field is None else field,
+            field=field[0] if field else None,
+            max_length=max_length,
+            split="+".join(split) if split else None,
             lines=lines,
             skip_bad=skip_bad,
-            shard_bytes=shard_bytes,
+            shard_bytes=SHARD_BYTES if shard_bytes is None else shard_bytes,
             add_special_tokens=special_tokens,
             split_special_tokens=split_special_tokens,
             ray=ray,
@@ -107,8 +132,21 @@ def corpus(
             exclude=exclude or (),
         )
     seconds, megabytes = time.perf_counter() - start, (reports[-1] - reports[0]) / 1e6
+    print(_summary(manifest, out))
+    print(f"This run read {megabytes:,.1f} MB in {seconds:,.1f} s ({megabytes / seconds:,.0f} MB/s).")
     print(
-        f"{manifest['documents']:,} documents and {manifest['tokens']:,} {manifest['dtype']} tokens, "
-        f"in {len(manifest['shards']):,} shards in {out}. Skipped {manifest['skipped']:,} bad records.\n"
-        f"This run read {megabytes:,.1f} MB in {seconds:,.1f} s ({megabytes / seconds:,.0f} MB/s)."
+        f"The tokenizer is {tokenizer}."
+        if tokenizer
+        else f"The tokenizer is the small embedded model ({len(tok):,} tokens). For yours, pass --tokenizer."
     )
+
+
+def _summary(manifest: "Manifest", out: Path) -> str:
+    summary = (
+        f"{manifest['documents']:,} documents and {manifest['tokens']:,} {manifest['dtype']} tokens "
+        f"({manifest['labelled_tokens']:,} labelled), in {len(manifest['shards']):,} shards in {out}. "
+        f"Skipped {manifest['skipped']:,} bad records."
+    )
+    if longest := manifest["options"]["max_length"]:
+        summary += f" Left out {manifest['too_long']:,} conversations that do not fit in {longest:,} tokens."
+    return summary

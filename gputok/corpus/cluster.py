@@ -1,16 +1,15 @@
 """Makes shards on a Ray cluster. Ray places the actors, restarts them and retries their work."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import ray
 import torch
 
 from gputok.corpus.kinds import Part
-from gputok.corpus.manifest import Options
-from gputok.corpus.shard import make_shard
+from gputok.corpus.manifest import Options, ShardEntry
+from gputok.corpus.shard import Made, Plan, make_shards
 from gputok.errors import DeviceError, GputokError, NotFoundError
 from gputok.tokenizer import Tokenizer
 
@@ -22,13 +21,15 @@ class _Worker:
         torch.set_num_threads(4 if on_gpu else 1)
         self.tok, self.options, self.folder = tok.to("cuda") if on_gpu else tok, options, folder
 
-    def make(self, number: int, parts: Sequence[Part]) -> tuple[int, dict[str, Any] | GputokError]:
-        if not (os.path.exists(self.folder) and all(os.path.exists(part.file.path) for part in parts)):
+    def make(self, number: int, parts: Sequence[Part]) -> tuple[int, ShardEntry | GputokError]:
+        paths = [str(self.folder), *(part.file.path for part in parts if part.file.dataset is None)]
+        if not all(map(os.path.exists, paths)):
             return number, NotFoundError(
                 "Every node of the cluster must see the inputs and the output at the same paths."
             )
         try:
-            return number, make_shard(self.tok, self.options, self.folder, number, parts)
+            (made,) = make_shards(self.tok, self.options, self.folder, {number: parts})
+            return made
         except GputokError as error:
             return number, error
 
@@ -39,9 +40,8 @@ def make_shards_on_ray(
     use_gpus: bool,
     options: Options,
     folder: Path,
-    shards: Mapping[int, Sequence[Part]],
-) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yields each shard's number and entry as it is finished."""
+    shards: Plan,
+) -> Made:
     was_connected, actors = ray.is_initialized(), []
     try:
         if not was_connected:

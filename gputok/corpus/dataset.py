@@ -2,9 +2,11 @@
 
 import bisect
 import copy
+import functools
 import hashlib
 import json
 import numbers
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +15,7 @@ import numpy as np
 import torch
 
 from gputok.collate.extras import labels_of
-from gputok.corpus.indexed import LEFT_OUT, Shard
+from gputok.corpus.indexed import GAPS, Shard
 from gputok.corpus.manifest import FileEntry, read_manifest
 from gputok.corpus.mapping import map_file
 from gputok.corpus.permutation import shuffled
@@ -77,18 +79,30 @@ class CorpusDataset(torch.utils.data.Dataset[torch.Tensor]):
         """The path of the file that a document came from, and the number of its record there, from 0."""
         number, record = self._locate(check_index("document", document, self.manifest["documents"]))
         entry = self._entries[number]
-        if (name := entry["name"] + LEFT_OUT) in entry["files"]:
+        if (name := entry["name"] + GAPS) in entry["files"]:
             documents_before = map_file(self._folder / name).view("<i8")
             record += int(np.searchsorted(documents_before, record, "right"))
-        for part in entry.get("parts") or ():
-            if record < part["records"] and part["first_record"] is not None:
-                return self.manifest["inputs"][part["input"]]["path"], part["first_record"] + record
-            if (record := record - part["records"]) < 0:
-                break
-        raise InvalidValueError(
-            f"{self._folder} was made by a gputok that did not note where documents came from. Make it "
-            "again in an empty folder."
-        )
+        for path, first, count in self._parts[entry["name"]]:
+            if record < count:
+                return path, first + record
+            record -= count
+        raise FormatError(f"{self._folder}: the manifest does not agree with {entry['name']}.")
+
+    @functools.cached_property
+    def _parts(self) -> dict[str, list[tuple[str, int, int]]]:
+        """By shard: the path, the first record and the count of records of each part of an input."""
+        manifest, parts, passed = self.manifest, defaultdict(list), Counter[int]()
+        if manifest["version"] < 3 and (len(manifest["inputs"]) > 1 or manifest["skipped"]):
+            raise InvalidValueError(
+                f"{self._folder} is from a gputok that did not note where documents came from. Run the same "
+                "`gputok corpus` command again, which adds that."
+            )
+        for shard in manifest["shards"]:
+            sizes = [(part["input"], part["records"]) for part in shard.get("parts", ())]
+            for number, count in sizes or [(0, shard["documents"])]:
+                parts[shard["name"]].append((manifest["inputs"][number]["path"], passed[number], count))
+                passed[number] += count
+        return parts
 
     def split(self, fraction: float, seed: int = 0) -> tuple["CorpusDataset", "CorpusDataset"]:
         """`(rest, held_out)`, with that fraction of the documents held out at random, and at least one.
@@ -170,7 +184,7 @@ class CorpusDataset(torch.utils.data.Dataset[torch.Tensor]):
         if shard is None:
             if len(self._open) >= _MOST_OPEN:
                 self._open.clear()
-            has_mask = self.manifest.get("options", {}).get("chat", False)
+            has_mask = self.manifest["options"].get("chat", False)
             shard = self._open[number] = Shard(self._folder / self._entries[number]["name"], has_mask)
         return shard
 
@@ -207,7 +221,7 @@ def stored_numbers(corpus: CorpusDataset, documents: np.ndarray) -> np.ndarray:
 def checksum_of(corpus: CorpusDataset) -> str:
     """Of the documents and not their folder, which may move between runs. Loader states hold it."""
     files = [
-        {name: file for name, file in shard["files"].items() if not name.endswith(LEFT_OUT)}
+        {name: file for name, file in shard["files"].items() if not name.endswith(GAPS)}
         for shard in corpus.manifest["shards"]
     ]
     described = json.dumps(files, sort_keys=True) + "".join(side.name for side in corpus._sides)

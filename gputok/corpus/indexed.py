@@ -18,7 +18,7 @@ from gputok.corpus.mapping import map_file
 from gputok.errors import FormatError
 from gputok.structures.tensors import ends_of
 
-LEFT_OUT = ".gaps"
+GAPS = ".gaps"
 
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"

@@ -8,15 +8,17 @@ import importlib.util
 import io
 import lzma
 import os
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple, Protocol
 
-from gputok.errors import check_installed
+from gputok.corpus.manifest import InputEntry
+from gputok.errors import InvalidTypeError, check_installed
 from gputok.formats.checks import StrPath
 
 JSON_LINES, JSON, TEXT, CSV, TSV = "JSON Lines", "JSON", "text", "CSV", "TSV"
-PARQUET, ARROW = "Parquet", "Arrow"
+PARQUET, ARROW, DATASET = "Parquet", "Arrow", "a Dataset"
 KINDS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), JSON_LINES),  # Or JSON, which the content tells.
     **dict.fromkeys((".txt", ".text", ".md"), TEXT),
@@ -26,8 +28,31 @@ KINDS = {
     ".tsv": TSV,
 }
 CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2"}
-_OPENERS: dict[str, Any] = {"gzip": gzip.open, "xz": lzma.open, "bz2": bz2.open}
 _SAMPLE_BYTES = 1 << 16
+
+
+class Dataset(Protocol):
+    """A `datasets.Dataset`."""
+
+    def with_format(self, type: str) -> "Dataset": ...
+
+    def __len__(self) -> int: ...
+
+    def __hash__(self) -> int: ...
+
+    def __getitem__(self, rows: slice) -> Any: ...
+
+
+class Layout(NamedTuple):
+    """How a CSV or TSV file is written."""
+
+    delimiter: str
+    quotes: bool
+    is_spaced: bool  # Spaces follow each delimiter.
+    is_aligned: bool  # Spaces precede it.
+    lines: int  # Up to the end of the header.
+    names: tuple[str, ...]
+    titles: frozenset[tuple[str, ...]]  # The rows above the header.
 
 
 class InputFile(NamedTuple):
@@ -36,6 +61,9 @@ class InputFile(NamedTuple):
     modified_ns: int
     sample_sha256: str  # Of its first and last 64 KiB.
     kind: str
+    number: int = 0  # Among the inputs.
+    layout: Layout | None = None
+    dataset: Dataset | None = None  # In place of a file. Its slices are Arrow tables.
 
     @property
     def codec(self) -> str | None:
@@ -46,13 +74,18 @@ class InputFile(NamedTuple):
         """Whether a manifest of version 1 can have it as an input."""
         return self.kind in (JSON_LINES, TEXT, PARQUET) and self.codec in (None, "gzip", "zstd")
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> InputEntry:
         """What the manifest knows it by."""
-        return {name: value for name, value in self._asdict().items() if name != "kind"}
+        return {
+            "path": self.path,
+            "size": self.size,
+            "modified_ns": self.modified_ns,
+            "sample_sha256": self.sample_sha256,
+        }
 
 
 class Part(NamedTuple):
-    """Of a file: the lines that start in a range of bytes, or a range of Parquet row groups."""
+    """Of a file: the lines that start in a range of bytes, or a range of row groups or of rows."""
 
     file: InputFile
     start: int = 0
@@ -76,6 +109,23 @@ def describe(path: StrPath) -> InputFile:
     return InputFile(os.fspath(path), status.st_size, status.st_mtime_ns, digest, kind)
 
 
+def describe_dataset(given: Any) -> InputFile:
+    """It is known by the fingerprint that `datasets` keeps of its rows."""
+    if not (hasattr(given, "_fingerprint") and hasattr(given, "with_format") and hasattr(given, "data")):
+        raise InvalidTypeError(
+            f"A source must be a file, a folder, a glob or a datasets.Dataset, not {type(given).__name__}."
+        )
+    if given.format["type"] == "custom":
+        raise InvalidTypeError("This Dataset has a transform, which is not applied. Pass it as transform=.")
+    size = given.data.nbytes * len(given) // max(given.data.num_rows, 1)
+    digest = hashlib.sha256(given._fingerprint.encode()).hexdigest()
+    return InputFile(f"Dataset {digest[:16]}", size, 0, digest, DATASET, dataset=given.with_format("arrow"))
+
+
+def has_changed(file: InputFile) -> bool:
+    return file.dataset is None and describe(file.path).identity() != file.identity()
+
+
 def has_arrow() -> bool:
     return importlib.util.find_spec("pyarrow") is not None
 
@@ -83,15 +133,15 @@ def has_arrow() -> bool:
 @contextlib.contextmanager
 def open_bytes(file: InputFile) -> Iterator[tuple[io.BufferedReader, Callable[[], int]]]:
     """The file's bytes, unpacked; and a function that tells how many on disk have been read."""
-    # Arrow unpacks a whole block without the GIL, which Python's readers take back every few KiB.
-    if file.codec == "zstd" or (file.codec in ("gzip", "bz2") and has_arrow()):
-        check_installed("pyarrow", "corpus")
+    if file.codec and not file.size:
+        raise EOFError("It is empty.")
+    if file.codec == "bz2" and has_arrow():  # Python's reader takes the GIL back every few KiB.
         import pyarrow
 
         with pyarrow.OSFile(file.path) as raw:
             yield io.BufferedReader(pyarrow.CompressedInputStream(raw, file.codec)), raw.tell
     elif file.codec:
-        with open(file.path, "rb") as raw, _OPENERS[file.codec](raw) as stream:
+        with open(file.path, "rb") as raw, _unpacking(raw, file.codec) as stream:
             yield stream, raw.tell
             # Where archives were joined, Python takes a damaged one for the end of the file.
             if not stream.peek(1) and raw.read(1):
@@ -99,6 +149,19 @@ def open_bytes(file: InputFile) -> Iterator[tuple[io.BufferedReader, Callable[[]
     else:
         with open(file.path, "rb") as raw:
             yield raw, raw.tell
+
+
+def _unpacking(raw: IO[bytes], codec: str) -> Any:
+    """Arrow's readers refuse the zeros that pad a gzip file, and the windows of `zstd --long=31`."""
+    if codec == "zstd":
+        package = "compression" if sys.version_info >= (3, 14) else "backports"
+        for name in (package, f"{package}.zstd"):
+            check_installed(name, "corpus")
+        zstd = importlib.import_module(f"{package}.zstd")
+        return zstd.open(raw, options={zstd.DecompressionParameter.window_log_max: 31})
+    if codec == "gzip" and importlib.util.find_spec("isal"):
+        return importlib.import_module("isal.igzip").open(raw)
+    return {"gzip": gzip, "xz": lzma, "bz2": bz2}[codec].open(raw)
 
 
 @contextlib.contextmanager

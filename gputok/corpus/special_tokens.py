@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from gputok.errors import InvalidValueError
 from gputok.tokenizer import Tokenizer
 
-SAMPLED_DOCUMENTS, _SAMPLED_CHARS = 100, 1 << 13
+SAMPLED_DOCUMENTS, _SAMPLED_CHARS = 100, 1 << 12
 
 
 def check_few_spell_special_tokens(tok: Tokenizer, first_documents: Sequence[str]) -> None:

@@ -9,6 +9,7 @@ import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,7 +33,7 @@ _WINDOW_DOCUMENTS = 1 << 13  # Loader states rely on it, so it belongs to the fo
 
 def as_corpora(given: object) -> list[CorpusDataset]:
     """The corpora that were given, with folders opened; or none, if `given` may be texts."""
-    items = given if isinstance(given, list | tuple) else [given]
+    items: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
     if not any(map(_is_corpus, items[:_MOST_SEARCHED])):
         return []
     if not all(isinstance(item, CorpusDataset | str | os.PathLike) for item in items):
@@ -106,7 +107,9 @@ def _shares(weights: Weights, count: int) -> list[Fraction]:
     if isinstance(weights, Mapping):
         given = [weights[number] for number in range(count)] if set(weights) == set(range(count)) else []
     elif (
-        isinstance(weights, Iterable) and not isinstance(weights, Set | bytes) and getattr(weights, "ndim", 1)
+        isinstance(weights, Iterable)
+        and not isinstance(weights, Set | bytes)
+        and getattr(weights, "ndim", None) != 0
     ):
         given = list(weights)
     values = [_as_number(weight) for weight in given]

@@ -7,6 +7,7 @@ from typing import Unpack
 
 import torch
 
+from gputok.backends.devices import background_work
 from gputok.batch import Batch
 from gputok.collate.options import EncodingOptions
 from gputok.corpus.special_tokens import splits_by_default
@@ -190,19 +191,14 @@ class PackedLoader:
     def _groups(self, epoch: int, start: Place) -> Iterator[Group]:
         """One thread copies ids into batches, while another tokenizes or plans the next window."""
         batcher, planned = Batcher(self._shape, self._dtype, start), self._windows(epoch, start.key)
-        with contextlib.closing(ahead(planned, self._device)) as windows, self._side_stream():
+        with contextlib.closing(ahead(planned, self._device)) as windows, background_work(self._device):
             for tensors, places in batcher.groups(windows, self._drop_last):
                 yield Group({name: tensor.to(self._device) for name, tensor in tensors.items()}, places)
 
     def _windows(self, epoch: int, key: State) -> Iterator[Window]:
-        with self._side_stream():
+        with background_work(self._device):
             for window in self._source.windows(epoch, key):
                 yield pack_whole(window, self._shape.seq_len) if self._is_whole else window
-
-    def _side_stream(self) -> contextlib.AbstractContextManager[object]:
-        """With CUDA each thread has a stream of its own, so that training does not wait for it."""
-        on_cuda = self._device.type == "cuda"
-        return torch.cuda.stream(torch.cuda.Stream(self._device)) if on_cuda else contextlib.nullcontext()
 
 
 def _source(
@@ -226,7 +222,7 @@ def _source(
     return Mixture(corpora, weights, tok, seed, least_tokens)
 
 
-def _upgraded(state: object, tok: Tokenizer) -> State:
+def _upgraded(state: State, tok: Tokenizer) -> State:
     """The state in today's format."""
     if not isinstance(state, dict) or not isinstance(state.get("version"), int):
         raise InvalidValueError("This is not the state of a PackedLoader.")

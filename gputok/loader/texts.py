@@ -63,13 +63,14 @@ class TextStream:
             self._splits, self._is_split_settled = splits, True
 
     def windows(self, epoch: int, key: State) -> Iterator[Window]:
+        options: EncodingOptions = {**self._options, "split_special_tokens": self._splits}
         for start, texts in self._groups(_Key(**key)):
             if not start.documents:
                 _check_are_not_paths(texts)
                 if not self._is_split_settled:
                     check_few_spell_special_tokens(self._tok, texts)
             with renumbering(start.documents):
-                rows = self._tok.encode_batch(texts, split_special_tokens=self._splits, **self._options)
+                rows = self._tok.encode_batch(texts, **options)
             rows = rows.to("cpu")
             ids, offsets = rows.ids.contiguous(), rows.offsets.numpy().astype(np.int64)
             spans = np.zeros((len(texts), COLUMNS), np.int64)

@@ -3,6 +3,7 @@ import sys
 import pytest
 
 from gputok import CorpusDataset, GputokError, Tokenizer
+from gputok.cli import corpus as command
 from gputok.cli.documents import documents
 from tests import trained
 from tests.cli.test_commands import run
@@ -15,8 +16,9 @@ def test_chat_from_a_downloaded_folder(tmp_path):
     written(tmp_path / "in/train.jsonl", jsonl([{"messages": chat}]))
     written(tmp_path / "in/test.jsonl", jsonl([{"messages": chat}]))
     template = written(tmp_path / "chat.jinja", trained.CHAT_TEMPLATE.encode())
-    options = "--chat", "--chat-template", template, "--exclude", "test.*"
-    assert "README.md" in run("corpus", tmp_path / "in", "--out", tmp_path / "out", *options).output
+    options = "--chat", "--chat-template", template, "--split", "train", "--max-length", "99"
+    output = run("corpus", tmp_path / "in", "--out", tmp_path / "out", *options).output
+    assert all(words in output for words in ("README.md", "labelled", "Left out 0", "small embedded model"))
     corpus = CorpusDataset(tmp_path / "out")
     assert (len(corpus), Tokenizer.default("cpu").batch_decode([corpus.labels(0)])) == (1, ["Hello"])
 
@@ -40,11 +42,15 @@ def test_other_commands_read_the_same_kinds_even_without_pyarrow(name, content, 
     assert texts_of(tmp_path / name) == ["a", "b"]
 
 
-def test_a_table_without_the_default_field_is_read_as_lines(tmp_path, capsys):
-    path = written(tmp_path / "a.tsv", b"a\tb\n")
-    assert (texts_of(path), "each line is a text" in capsys.readouterr().err) == (["a\tb"], True)
+def test_a_table_without_the_field_is_refused(tmp_path):
     with pytest.raises(GputokError, match="one of: a, b"):
-        texts_of(path, "body")
+        texts_of(written(tmp_path / "a.tsv", b"a\tb\n"))
+
+
+def test_a_second_field_is_refused_and_not_taken_for_the_only_one(tmp_path):
+    path = written(tmp_path / "a.csv", b"title,body\na,b\n")
+    with pytest.raises(GputokError, match="one name, but was given title, body"):
+        command.corpus([str(path)], tmp_path / "out", field=["title", "body"])
 
 
 def test_other_commands_do_not_offer_a_flag_that_they_lack(tmp_path):

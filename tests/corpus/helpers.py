@@ -1,3 +1,4 @@
+import copy
 import json
 import tempfile
 
@@ -13,7 +14,10 @@ CLEAN = b"".join(json.dumps({"text": text}).encode() + b"\n" for text in TEXTS)
 
 
 def expected_ids(texts=TEXTS):
-    return [[*encoding.ids, 2] for encoding in trained.reference("gpt2").encode_batch(texts)]
+    """Special tokens that a document spells are text."""
+    reference = copy.deepcopy(trained.reference("gpt2"))
+    reference.encode_special_tokens = True
+    return [[*encoding.ids, 2] for encoding in reference.encode_batch(texts)]
 
 
 def documents(folder):

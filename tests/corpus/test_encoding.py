@@ -59,7 +59,7 @@ def test_tools_and_keys_that_only_some_messages_have(name, tok, tmp_path):
     )
     records = [{"messages": [dict(m) for m in chat], "tools": None} for chat in CHATS[:5]]
     records[1]["tools"], records[3]["messages"][0]["name"] = [{"name": "search"}], "Ann"
-    records[2]["messages"][1]["weight"] = 0
+    records[2]["messages"][1]["score"] = 0
     data = jsonl(records) if name == "a.jsonl" else parquet(pa.Table.from_pylist(records))
     assert stored(written(tmp_path / name, data), tok) == one_by_one(tok, records)
 
@@ -69,9 +69,10 @@ def test_tools_and_keys_that_only_some_messages_have(name, tok, tmp_path):
     [
         ("Hello", "not a list"),
         ([], "not a list"),
-        ([{"from": "human", "value": "Hi"}], "message 1 has no 'role'"),
+        ([{"speaker": "human", "text": "Hi"}], "message 1 has no 'role'"),
         ([{"role": "user", "content": None}], "message 1 has no text"),
-        ([{"role": "user", "content": "\ud800"}], "surrogate"),
+        ([{"role": "assistant", "content": "\ud800"}], "surrogate"),
+        ([{"role": "user", "content": "Hi"}], "no turn of the assistant"),
         ([{"role": "system", "content": "Hi"}], "No system role"),
     ],
 )

@@ -1,19 +1,34 @@
 import gzip
+import io
 import json
 import pickle
 import resource
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pytest
 import torch
 
-from gputok import CorpusDataset, GputokError, tokenize_corpus
-from tests.corpus.helpers import CLEAN, TEXTS, contents, documents, expected_ids, parquet, written
+from gputok import CorpusDataset, GputokError, PackedLoader, Tokenizer, tokenize_corpus
+from gputok.corpus.indexed import index_bytes
+from tests.corpus.helpers import (
+    CLEAN,
+    TEXTS,
+    contents,
+    documents,
+    expected_ids,
+    jsonl,
+    parquet,
+    tokenized,
+    written,
+)
+from tests.test_promises import FIXTURES
 from tests.texts import sentences
 
 
@@ -239,3 +254,99 @@ def test_threads_a_kill_and_a_full_disk_change_no_byte(tmp_path):
     )
     subprocess.run(command(path, out, "--threads", "2"), check=True)
     assert contents(out) == contents(tmp_path / "one")
+
+
+def test_special_tokens_are_text_unless_most_documents_spell_them_and_the_caller_must_choose(tok, tmp_path):
+    few = written(tmp_path / "few.txt", b"a</s>b\nc\nd")
+    assert [ids.count(2) for ids in tokenized(few, tok, lines=True, shard_bytes=3)] == [1, 1, 1]
+    most, out = written(tmp_path / "most.jsonl", jsonl([{"text": "<s>a</s>b"}] * 9)), tmp_path / "out"
+    with pytest.raises(
+        GputokError, match=r"9 of the first 9 .*--match-special-tokens.*--split-special-tokens"
+    ):
+        tokenize_corpus(most, out, tok, shard_bytes=50)
+    assert tokenized(most, tok, split_special_tokens=True) == expected_ids(["<s>a</s>b"] * 9)
+    tokenize_corpus(most, out, tok, shard_bytes=50, split_special_tokens=False)
+    (out / "shard-0000000.bin").unlink()
+    tokenize_corpus(most, out, tok, shard_bytes=50)
+    assert [ids.count(2) for ids in documents(out)] == [2] * 9
+
+
+NUMBERED = [{"n": k, "body": None if k % 50 == 7 else f"Record {k}"} for k in range(300)]
+SOURCES = {
+    "a.jsonl": lambda: jsonl(NUMBERED).replace(b"\n", b"\n\n"),
+    "a.json": lambda: json.dumps(NUMBERED, indent=1).encode(),
+    "a.csv": lambda: "\n".join(["n,body", *(f"{r['n']},{r['body'] or ','}" for r in NUMBERED)]).encode(),
+    "a.parquet": lambda: parquet(pa.Table.from_pylist(NUMBERED), row_group_size=40),
+}
+
+
+@pytest.mark.parametrize("transforms", [False, True])
+def test_each_document_is_traced_to_its_record(transforms, tok, tmp_path):
+    def transform(record):
+        return None if int(record["n"]) % 3 == 0 or int(record["n"]) > 200 else {"body": record["body"]}
+
+    paths = [written(tmp_path / name, content()) for name, content in SOURCES.items()]
+    options = {"field": "body", "skip_bad": True, "transform": transform if transforms else None}
+    manifest = tokenize_corpus(paths, tmp_path / "out", tok, shard_bytes=2000, **options)
+    kept = [r["n"] for r in NUMBERED if r["body"] and (not transforms or transform(r))]
+    corpus = CorpusDataset(tmp_path / "out", verify=True)
+    assert [corpus.source(k) for k in range(len(corpus))] == [(str(p), n) for p in paths for n in kept]
+    tokens = sum(map(len, expected_ids([f"Record {n}" for n in kept])))
+    assert [(each["documents"], each["tokens"]) for each in manifest["inputs"]] == [(len(kept), tokens)] * 4
+    assert manifest["documents"] + manifest["skipped"] + manifest["filtered"] == 1200
+    for side in corpus.split(0.1):
+        assert all(tok.decode(side[k][:-1]) == f"Record {side.source(k)[1]}" for k in range(len(side)))
+
+
+def test_a_transform_sees_each_record_once_and_in_order(tok, tmp_path):
+    seen = []
+    path = written(tmp_path / "a.jsonl", jsonl({"title": text} for text in TEXTS))
+    assert tokenized(path, tok, transform=lambda r: seen.append(r) or {"text": r["title"]}) == expected_ids()
+    assert [record["title"] for record in seen] == TEXTS
+
+
+def test_a_faulty_or_changed_transform_is_named(tok, tmp_path):
+    path = written(tmp_path / "a.jsonl", CLEAN)
+    for transform, message in [
+        (lambda r: r["body"], "raised KeyError"),
+        (lambda r: r["text"], "must return a dict"),
+    ]:
+        with pytest.raises(GputokError, match=f"a.jsonl, line 1: transform {message}"):
+            tokenized(path, tok, transform=transform, skip_bad=True)
+    tokenize_corpus(path, tmp_path / "out", tok, transform=lambda r: r)
+    with pytest.raises(GputokError, match="transform was"):
+        tokenize_corpus(path, tmp_path / "out", tok, transform=lambda r: {"text": r["text"].lower()})
+
+
+def test_a_dataset_is_read_as_it_stands_and_resumes(tok, tmp_path):
+    rows = pytest.importorskip("datasets").Dataset.from_dict({"text": TEXTS}).shuffle(0).select(range(300))
+    rows.set_format("torch")
+    out = tmp_path / "out"
+    assert len(tokenize_corpus(rows, out, tok, shard_bytes=5000)["shards"]) > 2
+    (out / "shard-0000001.idx").unlink()
+    tokenize_corpus(rows, out, tok, shard_bytes=5000)
+    assert (documents(out), CorpusDataset(out).source(299)[1]) == (expected_ids(list(rows["text"])), 299)
+    for other, message in [
+        (rows.shuffle(1), "different inputs"),
+        (rows.with_transform(dict), "transform="),
+        (rows.to_iterable_dataset(), "IterableDataset"),
+    ]:
+        with pytest.raises(GputokError, match=message):
+            tokenize_corpus(other, out, tok, shard_bytes=5000)
+
+
+def test_a_shard_whose_documents_have_no_tokens_opens(tmp_path):
+    """A template that ignored their roles could once leave one."""
+    out = Path(shutil.copytree(FIXTURES / "v2/corpus", tmp_path / "out"))
+    manifest = json.loads((out / "manifest.json").read_bytes())
+    files = {".bin": b"", ".mask": b"", ".idx": b"".join(index_bytes(io.BytesIO(bytes(4)), 1, "uint16"))}
+    sizes = {written(out / f"shard-0000001{suffix}", data).name: len(data) for suffix, data in files.items()}
+    entries = {name: {"size": size, "sha256": ""} for name, size in sizes.items()}
+    manifest["shards"].append(
+        {"name": "shard-0000001", "documents": 1, "tokens": 0, "skipped": 0, "files": entries}
+    )
+    written(out / "manifest.json", json.dumps(manifest | {"documents": 13}).encode())
+    corpus, tok = CorpusDataset(out), Tokenizer.from_pretrained(FIXTURES / "v1/sentencepiece", "cpu")
+    assert (corpus[12].tolist(), corpus.labels(12).tolist()) == ([], [])
+    assert len(list(PackedLoader(corpus, tok, 1, 8, seed=0))) == 368 // 8
+    assert len(list(PackedLoader(corpus, tok, 1, 64, packing="whole"))) >= 368 / 64

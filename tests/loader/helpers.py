@@ -14,7 +14,7 @@ def corpus_of(documents, tok, folder, shard_bytes=5000):
     """Of strings, or of conversations."""
     path = written(folder / "in.jsonl", jsonl({"text": document} for document in documents))
     chat = any(isinstance(document, list) for document in documents)
-    tokenize_corpus(path, folder / "shards", tok, shard_bytes=shard_bytes, chat=chat)
+    tokenize_corpus(path, folder / "shards", tok, field="text", shard_bytes=shard_bytes, chat=chat)
     return CorpusDataset(folder / "shards")
 
 

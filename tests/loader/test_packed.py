@@ -228,3 +228,17 @@ def test_the_size_of_a_window_is_part_of_the_format(tmp_path):
             seen.add(loader.state_dict()["window" if source is shards else "documents"])
             ids.update(batch.input_ids.numpy())
         assert (sorted(seen), ids.hexdigest()[:12]) == (keys, digest)
+
+
+def test_format_3_opens():
+    """Which documents a split holds out is part of it."""
+    tok = Tokenizer.from_pretrained(FIXTURES / "v1/sentencepiece", "cpu")
+    expected = json.loads((FIXTURES / "v3/corpus.json").read_bytes())
+    corpus = CorpusDataset(FIXTURES / "v3/corpus", verify=True)
+    assert tok.batch_decode([corpus.labels(k) for k in range(len(corpus))]) == expected["answers"]
+    rest, held_out = corpus.split(0.25, seed=5)
+    assert [list(held_out.source(k)) for k in range(len(held_out))] == expected["held out"]
+    for source, name in ((rest, "loader"), ([f"the word {k}" for k in range(40)], "stream")):
+        loader = PackedLoader(source, tok, 2, 8)
+        loader.load_state_dict(expected[name]["state"])
+        assert listed(islice(loader, 1)) == [expected[name]["next batch"]]

@@ -11,7 +11,7 @@ from gputok import GputokError, PackedLoader
 from gputok.loader import texts as text_source
 from tests import trained
 from tests.helpers import on
-from tests.loader.helpers import listed
+from tests.loader.helpers import corpus_of, listed
 from tests.texts import sentences
 
 TEXTS = sentences(400)
@@ -188,3 +188,11 @@ def test_a_resumed_stream_keeps_its_setting_for_special_tokens(version, tok):
     assert listed(second) == listed(batches)
     with pytest.raises(GputokError, match="another split_special_tokens"):
         PackedLoader(texts, tok, 2, 16, split_special_tokens=True).load_state_dict(state)
+
+
+def test_shards_and_batches_are_made_on_a_gpu(fake_gpu, tok, tmp_path):
+    texts = [" ".join(TEXTS)] * 2
+    on_gpu, expected = tok.to("cuda"), listed(PackedLoader(texts, tok, 2, 512))
+    for source in (texts, corpus_of(texts, on_gpu, tmp_path, shard_bytes=1 << 20)):
+        batches = list(PackedLoader(source, on_gpu, 2, 512))
+        assert (batches[0].input_ids.device.type, listed(b.to("cpu") for b in batches)) == ("cuda", expected)

@@ -1,8 +1,8 @@
-"""Parquet, and Arrow's file and stream formats. Importing this needs pyarrow."""
+"""Parquet, Arrow's file and stream formats, and a `datasets.Dataset`. Importing this needs pyarrow."""
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -10,24 +10,38 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from gputok.corpus import records
-from gputok.corpus.kinds import ARROW, PARQUET, InputFile, Part
-from gputok.corpus.manifest import Options
-from gputok.corpus.records import BadRecord, Block, Job
+from gputok.corpus.conversations import OTHER_FIELDS
+from gputok.corpus.fields import NotUtf8, field_names, load_json, look_up
+from gputok.corpus.kinds import ARROW, DATASET, PARQUET, InputFile, Part
+from gputok.corpus.manifest import DEFAULT_FIELD, Options
+from gputok.corpus.records import Block, Job, Numbering
 from gputok.errors import FormatError, InvalidValueError
+from gputok.inputs.batching import batched
 
 # Rows read from Parquet at once. The size on disk is no guide to their size in memory, since a text
 # that is repeated is stored once. A column of categories stays that small until we decode it, but each
 # of its batches has a copy of all the categories.
 _MOST_ROWS, _MOST_ROWS_OF_CATEGORIES = 256, 1 << 16
+_DATASET_ROWS = 1 << 12
+_MESSAGE_TEXTS = "content", "value"
+
+Batches = Iterator[tuple[pa.RecordBatch, int]]  # Each with the bytes of the part that have been read.
 
 
 class _Field(NamedTuple):
     path: list[str]  # The names that lead to it, through structs.
-    type: Any
+    type: pa.DataType
+
+
+class _Columns(NamedTuple):
+    """What is read of a table: one field of text, which stays in Arrow's memory; or else whole columns."""
+
+    names: list[str]
+    text: _Field | None = None
 
 
 @functools.lru_cache(maxsize=2)
-def parquet_metadata(file: InputFile) -> Any:
+def parquet_metadata(file: InputFile) -> pyarrow.parquet.FileMetaData:
     """It lists every row group, so parsing it again for each would take quadratic time."""
     try:
         return pyarrow.parquet.read_metadata(file.path)
@@ -35,76 +49,95 @@ def parquet_metadata(file: InputFile) -> Any:
         raise FormatError(f"{file.path} is not a whole Parquet file: {error}") from None
 
 
-def check(file: InputFile, options: Options) -> None:
-    _find_field(file, options)
+def checked(file: InputFile, options: Options) -> InputFile:
+    _columns(file, options)
+    return file
 
 
 def read(part: Part, options: Options) -> Iterator[Job]:
     """Yields blocks of about the same size, however the file groups its rows."""
-    field, rows, size = _find_field(part.file, options), 0, 0
-    pending: list[Any] = []
+    file, columns, size = part.file, _columns(part.file, options), records.block_bytes(options)
+    row = part.start
+    if file.kind == PARQUET:
+        row = sum(parquet_metadata(file).row_group(k).num_rows for k in range(part.start))
+    batches = {PARQUET: _parquet_batches, ARROW: _arrow_batches, DATASET: _dataset_batches}[file.kind]
 
-    def job(bytes_read: int) -> Job:
-        return Job(functools.partial(_parse, pa.Table.from_batches(pending), part, rows, options), bytes_read)
+    def pieces() -> Batches:
+        for batch, bytes_read in batches(part, columns, size):
+            for piece in _texts(batch, columns.text, size) if columns.text else _rows(batch, columns, size):
+                if file.kind != PARQUET:  # Arrow takes the offsets in such a file on trust.
+                    piece.validate(full=True)
+                yield piece, bytes_read
 
-    batches = _parquet_batches(part, field, options) if part.file.kind == PARQUET else _arrow_batches(part)
-    for batch, bytes_read in batches:
-        for documents in _slices(batch, field, options):
-            if part.file.kind == ARROW:  # Arrow takes the offsets in such a file on trust.
-                documents.validate(full=True)
-            pending.append(documents)
-            size += documents.nbytes
-            if size >= records.BLOCK_BYTES:
-                yield job(bytes_read)
-                rows, pending, size = rows + sum(map(len, pending)), [], 0
-    if pending:
-        yield job(part.size)
+    for block in batched(pieces(), size, lambda piece: piece[0].nbytes):
+        table, place = pa.Table.from_batches([piece for piece, _ in block]), Numbering(file.path, "row")
+        if not columns.text:  # A slice would be pickled with all that it was cut from.
+            table = (
+                table.take(pa.array(range(len(table)), pa.int64()))
+                if len(block) == 1
+                else table.combine_chunks()
+            )
+        yield Job(functools.partial(_parse, table, bool(columns.text), row + 1, place), block[-1][1])
+        row += len(table)
 
 
-def _slices(batch: Any, field: _Field, options: Options) -> Iterator[Any]:
-    """Batches of about a block at most, with the columns `document` and, if it applies, `tools`."""
+def _texts(batch: pa.RecordBatch, field: _Field, most: int) -> Iterator[pa.RecordBatch]:
+    """The field alone, about `most` bytes at a time. It is binary, so invalid UTF-8 is only a bad row."""
     column = batch.column(field.path[0])
     for name in field.path[1:]:
         column = pc.struct_field(column, [name])
     size, has_categories = column.nbytes, pa.types.is_dictionary(column.type)
     if has_categories:
         size = pc.sum(pc.binary_length(column.dictionary).take(column.indices), min_count=0).as_py()
-    rows = max(records.BLOCK_BYTES * len(column) // max(size, 1), 1)
+    rows = max(most * len(column) // max(size, 1), 1)
     for start in range(0, len(column), rows):
-        documents = column.slice(start, rows)
-        documents = documents.dictionary_decode() if has_categories else documents
-        is_text = not pa.types.is_nested(documents.type)  # As bytes, so that invalid UTF-8 is only a bad row.
-        columns = {"document": documents.cast(pa.large_binary()) if is_text else documents}
-        if options.chat and "tools" in batch.schema.names:
-            columns["tools"] = batch.column("tools").slice(start, rows)
-        yield pa.record_batch(columns)
+        texts = column.slice(start, rows)
+        texts = texts.dictionary_decode() if has_categories else texts
+        yield pa.record_batch({".".join(field.path): texts.cast(pa.large_binary())})
 
 
-def _parquet_batches(part: Part, field: _Field, options: Options) -> Iterator[tuple[Any, int]]:
+def _rows(batch: pa.RecordBatch, columns: _Columns, most: int) -> Iterator[pa.RecordBatch]:
+    batch = batch.select(columns.names)
+    rows = max(most * len(batch) // max(batch.nbytes, 1), 1)
+    return (batch.slice(start, rows) for start in range(0, len(batch), rows))
+
+
+def _parquet_batches(part: Part, columns: _Columns, size: int) -> Batches:
     metadata = parquet_metadata(part.file)
     groups = range(part.start, metadata.num_row_groups if part.stop is None else part.stop)
     total, done = sum(metadata.row_group(number).num_rows for number in groups), 0
-    columns = [".".join(field.path), *["tools"] * options.chat]
-    most_rows = _MOST_ROWS_OF_CATEGORIES if pa.types.is_dictionary(field.type) else _MOST_ROWS
+    has_categories = columns.text and pa.types.is_dictionary(columns.text.type)
+    most_rows = _MOST_ROWS_OF_CATEGORIES if has_categories else _MOST_ROWS
     with pyarrow.parquet.ParquetFile(
         part.file.path, metadata=metadata, buffer_size=1 << 20, pre_buffer=False
     ) as file:
         for number in groups:
             group = metadata.row_group(number)
-            rows = min(records.BLOCK_BYTES * group.num_rows // max(group.total_byte_size, 1), most_rows)
-            for batch in file.iter_batches(max(rows, 1), [number], columns, use_threads=False):
+            rows = min(size * group.num_rows // max(group.total_byte_size, 1), most_rows)
+            for batch in file.iter_batches(max(rows, 1), [number], columns.names, use_threads=False):
                 done += len(batch)
                 yield batch, part.size * done // total
 
 
-def _arrow_batches(part: Part) -> Iterator[tuple[Any, int]]:
+def _dataset_batches(part: Part, columns: _Columns, size: int) -> Batches:
+    rows = part.file.dataset
+    assert rows is not None
+    stop = len(rows) if part.stop is None else part.stop
+    step = min(max(size * len(rows) // max(part.file.size, 1), 1), _DATASET_ROWS)
+    for start in range(part.start, stop, step):
+        end = min(start + step, stop)
+        for batch in rows[start:end].to_batches():
+            yield batch, part.size * (end - part.start) // (stop - part.start)
+
+
+def _arrow_batches(part: Part, columns: _Columns, size: int) -> Batches:
     with _open_arrow(part.file) as (_, batches):
         yield from batches
 
 
 @contextlib.contextmanager
-def _open_arrow(file: InputFile) -> Iterator[tuple[Any, Iterator[tuple[Any, int]]]]:
-    """The schema and the batches. Feather is Arrow's file format, and `datasets` saves its stream format."""
+def _open_arrow(file: InputFile) -> Iterator[tuple[pa.Schema, Batches]]:
+    """Feather is Arrow's file format, and `datasets` saves its stream format."""
     with pa.OSFile(file.path) as source:
         if source.read_at(6, 0) == b"ARROW1":
             reader = pa.ipc.open_file(source)
@@ -116,25 +149,46 @@ def _open_arrow(file: InputFile) -> Iterator[tuple[Any, Iterator[tuple[Any, int]
             yield reader.schema, ((batch, source.tell()) for batch in reader)
 
 
-def _find_field(file: InputFile, options: Options) -> _Field:
-    """Raises if there is none, or it is not text."""
+def _schema(file: InputFile) -> pa.Schema:
+    if file.dataset is not None:
+        return file.dataset[:0].schema
     if file.kind == PARQUET:
-        schema = parquet_metadata(file).schema.to_arrow_schema()
-    else:
-        with _open_arrow(file) as (schema, _):
-            pass
-    leaves = _as_record(schema, [])
-    if not isinstance(found := records.look_up(leaves, options.field), _Field):
-        raise records.missing_field(file.path, options.field, records.field_names(leaves))
+        with pyarrow.parquet.ParquetFile(file.path, metadata=parquet_metadata(file)) as opened:
+            return opened.schema_arrow
+    with _open_arrow(file) as (schema, _):
+        return schema
+
+
+def _columns(file: InputFile, options: Options) -> _Columns:
+    """Raises if the table lacks the field, or it is of the wrong type."""
+    schema = _schema(file)
+    if options.transform:
+        return _Columns(schema.names)
+    leaves, wanted = (
+        _as_record(schema, []),
+        [name for names in records.wanted_fields(options) for name in names],
+    )
+    tops = [top for top in schema.names if any(f"{name}.".startswith(f"{top}.") for name in wanted)]
+    is_inside_json = options.field is not None and any(_holds_objects(schema.field(top)) for top in tops)
+    if not (is_inside_json or records.has_wanted_fields(leaves, options)):
+        raise records.missing_field(file.path, field_names(leaves), options)
+    if options.chat:
+        return _Columns([name for name in schema.names if name in (*tops, *OTHER_FIELDS)])
+    found = look_up(leaves, options.field or DEFAULT_FIELD)
+    if is_inside_json and not (
+        isinstance(found, _Field) and pa.types.is_string(found.type) and len(found.path) > 1
+    ):
+        return _Columns(tops)
+    if not isinstance(found, _Field):
+        raise records.missing_field(file.path, field_names(leaves), options)
     kind = found.type.value_type if pa.types.is_dictionary(found.type) else found.type
-    is_text = not pa.types.is_nested(kind) and any(word in str(kind) for word in ("string", "binary", "null"))
-    if not is_text and not (options.chat and pa.types.is_nested(kind)):
+    if pa.types.is_nested(kind) or not any(word in str(kind) for word in ("string", "binary", "null")):
         hint = " For messages, pass --chat to gputok corpus." * pa.types.is_nested(kind)
         raise InvalidValueError(f"{file.path}: the field {options.field!r} holds {kind}, not strings.{hint}")
-    return found
+    return _Columns([".".join(found.path)], found)
 
 
-def _as_record(fields: Any, above: list[str]) -> dict[str, Any]:
+def _as_record(fields: pa.Schema | pa.StructType, above: list[str]) -> dict[str, object]:
     """A schema in the shape of one of its rows, with a `_Field` in place of each value."""
     return {
         field.name: _as_record(field.type, [*above, field.name])
@@ -144,33 +198,60 @@ def _as_record(fields: Any, above: list[str]) -> dict[str, Any]:
     }
 
 
-def _parse(table: Any, part: Part, rows_before: int, options: Options) -> Block:
-    column, has_tools = table["document"], "tools" in table.schema.names
-    if not options.chat:
+def _holds_objects(field: pa.Field) -> bool:
+    """Whether it has values whose fields the schema does not list."""
+    if pa.types.is_struct(field.type):
+        return any(map(_holds_objects, field.type))
+    return _is_json(field) or pa.types.is_map(field.type)
+
+
+def _is_json(field: pa.Field) -> bool:
+    """`datasets` keeps uneven fields so. A pyarrow that does not know the type leaves its name aside."""
+    name = getattr(field.type, "extension_name", None)
+    return name == "arrow.json" or (field.metadata or {}).get(b"ARROW:extension:name") == b"arrow.json"
+
+
+def _parse(table: pa.Table, is_text: bool, first: int, place: Numbering, options: Options) -> Block:
+    if is_text and not table[0].null_count:
         with contextlib.suppress(pa.ArrowInvalid):  # Invalid UTF-8, which is found below.
-            if not column.null_count:
-                return Block(column.cast(pa.large_string()).combine_chunks())
+            return Block(table[0].cast(pa.large_string()).combine_chunks())
+    restorers = {field.name: _restorer(field) for field in table.schema}
+    rows = None
+    with contextlib.suppress(UnicodeDecodeError):
+        rows = table.to_pylist()
 
-    def parse(row: int) -> Any:
+    def parse(row: int) -> dict[str, object]:
         try:
-            value = column[row].as_py()
-            tools = table["tools"][row].as_py() if has_tools else None
+            record = rows[row] if rows else table.slice(row, 1).to_pylist()[0]
         except UnicodeDecodeError:
-            raise BadRecord("it is not valid UTF-8") from None
-        value = records.decode_utf8(value) if isinstance(value, bytes) else _without_nulls(value)
-        return records.document_in({"tools": _without_nulls(tools), options.field: value}, options)
+            raise NotUtf8 from None
+        return {name: None if value is None else restorers[name](value) for name, value in record.items()}
 
-    def place(row: int) -> str:
-        earlier = sum(parquet_metadata(part.file).row_group(k).num_rows for k in range(part.start))
-        return f"{part.file.path}, row {earlier + rows_before + row + 1}"
-
-    return records.collect(enumerate(range(len(column))), parse, place, options)
+    return records.collect(enumerate(range(len(table)), first), parse, place, options)
 
 
-def _without_nulls(value: Any) -> Any:
-    """A column gives each message the keys of all of them, and a template may test for a key."""
-    if isinstance(value, list):
-        return list(map(_without_nulls, value))
-    if isinstance(value, dict):
-        return {k: _without_nulls(v) for k, v in value.items() if v is not None or k == "content"}
-    return value
+def _restorer(field: pa.Field) -> Callable[[Any], object]:
+    """A function that takes a value of this field, not a null, back to what it was as JSON.
+
+    A struct gives each value the keys of all of them, with nulls; and Python gets a map as pairs.
+    """
+    kind = field.type
+    if _is_json(field):
+        return _message_text if field.name in _MESSAGE_TEXTS else load_json
+    if pa.types.is_struct(kind):
+        inner = {child.name: _restorer(child) for child in kind}
+        return lambda value: {name: inner[name](item) for name, item in value.items() if item is not None}
+    if pa.types.is_map(kind):
+        restore = _restorer(kind.item_field)
+        return lambda pairs: {name: None if item is None else restore(item) for name, item in pairs}
+    if hasattr(kind, "value_field"):  # Any kind of list.
+        restore = _restorer(kind.value_field)
+        return lambda items: [None if item is None else restore(item) for item in items]
+    return lambda value: value
+
+
+def _message_text(stored: str) -> object:
+    """`datasets` stores a string that is valid JSON, such as a tool's result, just as it stands."""
+    value = load_json(stored)
+    is_parts = isinstance(value, list) and value and all(isinstance(p, dict) and "type" in p for p in value)
+    return value if is_parts or isinstance(value, str) else stored

@@ -1,7 +1,9 @@
 """JSON whose records are not one to a line: an array of objects, or objects one after another.
 
 Python's `json` parses each record. This only steps from one to the next, so that the file need not
-fit in memory.
+fit in memory. ijson does that job too, but wrongly for a corpus. Measured with 3.6: it reads the
+escape of a lone surrogate as "?" in silence, and gives up on the whole file for one invalid byte, NaN or
+large integer in any field; and its time grows with the square of a string's length (1 s for 16 MB).
 """
 
 import functools
@@ -13,10 +15,11 @@ from typing import Any, TextIO
 from gputok.corpus import records
 from gputok.corpus.kinds import InputFile, Part, open_text
 from gputok.corpus.manifest import Options
-from gputok.corpus.records import Job
+from gputok.corpus.records import Job, Numbering
 from gputok.errors import FormatError
+from gputok.inputs.batching import batched
 
-_NOT_SPACE = re.compile(r"[^ \t\n\r]|\Z")
+_NOT_SPACE = re.compile(r"[^ \t\n\r\ufeff]|\Z")  # Files that were joined can have a BOM between values.
 _LONGEST_ATOM = 16  # A number, a word or an escape this near the end of the text may have been cut.
 
 
@@ -39,25 +42,28 @@ def _object_length(text: str) -> int | None:
         return None
 
 
-def check(file: InputFile, options: Options) -> None:
+def checked(file: InputFile, options: Options) -> InputFile:
     with open_text(file, None) as (stream, _):
         scanner = _Scanner(stream, file, options)
-        records.check_first_records(scanner.records(), scanner.place, options)
+        records.check_first_records(scanner.records(), Numbering(file.path, "record"), options)
+    return file
 
 
 def read(part: Part, options: Options) -> Iterator[Job]:
-    def job(block: list[tuple[int, Any]]) -> Job:
-        parse = functools.partial(records.document_in, options=options)
-        return Job(functools.partial(records.collect, block, parse, scanner.place, options), bytes_read())
+    def size(_: object) -> int:
+        """Of the record that was just read. As objects it takes several times as much as its text."""
+        passed, scanner.passed = scanner.passed, 0
+        return 4 * passed
 
+    place = Numbering(part.file.path, "record")
     with open_text(part.file, None) as (stream, bytes_read):
-        scanner, block, block_start = _Scanner(stream, part.file, options), [], 0
-        for record in scanner.records():
-            block.append(record)
-            if scanner.passed - block_start >= records.BLOCK_BYTES // 4:  # Objects are larger than text.
-                yield job(block)
-                block, block_start = [], scanner.passed
-        yield job(block)
+        scanner = _Scanner(stream, part.file, options)
+        for block in batched(scanner.records(), records.block_bytes(options), size):
+            yield Job(functools.partial(records.collect, block, _as_it_is, place), bytes_read())
+
+
+def _as_it_is(record: object) -> object:
+    return record
 
 
 class _Scanner:
@@ -65,11 +71,8 @@ class _Scanner:
 
     def __init__(self, stream: TextIO, file: InputFile, options: Options) -> None:
         self.stream, self.file = stream, file
-        self.decoder = json.JSONDecoder(parse_int=None if options.chat else float)
+        self.decoder = json.JSONDecoder(parse_int=None if records.needs_whole_records(options) else float)
         self.text, self.at, self.line, self.passed = "", 0, 1, 0
-
-    def place(self, number: int) -> str:
-        return f"{self.file.path}, record {number}"
 
     def records(self) -> Iterator[tuple[int, Any]]:
         return enumerate(self._values(), 1)
@@ -104,7 +107,8 @@ class _Scanner:
     def _peek(self) -> str:
         """The next character that is not white space, or nothing at the end of the file."""
         while True:
-            found: Any = _NOT_SPACE.search(self.text, self.at)
+            found = _NOT_SPACE.search(self.text, self.at)
+            assert found
             self._advance(found.start())
             if found[0] or not self._read_more():
                 return found[0]

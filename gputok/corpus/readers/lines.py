@@ -1,26 +1,31 @@
 """Text and JSON Lines.
 
-Arrow parses a whole block at once. Python reads a line at a time: a block that Arrow finds fault
-with, to name the line or to skip it; conversations; and everything, if Arrow is not installed.
+A whole block is parsed at once, into an Arrow array. Python reads a line at a time: a block with a fault,
+to name the line or to skip it; whole records; and everything, if Arrow is not installed.
 """
 
 import functools
+import io
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from gputok.corpus import records
+from gputok.corpus.fields import BadRecord, NotUtf8, decode_utf8, load_json
 from gputok.corpus.kinds import JSON_LINES, TEXT, InputFile, Part, has_arrow, open_bytes
-from gputok.corpus.manifest import Options
-from gputok.corpus.records import BadRecord, Block, Job
+from gputok.corpus.manifest import DEFAULT_FIELD, Options
+from gputok.corpus.readers.json_field import PADDING, field_texts
+from gputok.corpus.records import Block, Job, Numbering
 from gputok.formats.checks import BOM
 
+Bytes = TypeVar("Bytes", bytes, bytearray)
 
-def check(file: InputFile, options: Options) -> None:
-    def parsed(line: bytes) -> Any:
+
+def checked(file: InputFile, options: Options) -> InputFile:
+    def parsed(line: bytes) -> object:
         try:
-            return records.load_json(line.decode("utf-8-sig", "replace"), exact_numbers=False)
+            return load_json(line.decode("utf-8-sig", "replace"), exact_numbers=False)
         except BadRecord as problem:
             return problem
 
@@ -28,21 +33,23 @@ def check(file: InputFile, options: Options) -> None:
         with open_bytes(file) as (stream, _):
             lines = enumerate(stream, 1)
             first = ((number, parsed(line)) for number, line in lines if line.removeprefix(BOM).strip())
-            records.check_first_records(first, lambda number: f"{file.path}, line {number}", options)
+            records.check_first_records(first, Numbering(file.path, "line"), options)
+    return file
 
 
 def read(part: Part, options: Options) -> Iterator[Job]:
     if part.file.kind == TEXT and not options.lines:
         with open_bytes(part.file) as (stream, _):
             whole = stream.read()
-        if whole:
-            yield Job(functools.partial(_parse_whole_file, whole, part.file, options), part.size)
+        if whole.removeprefix(BOM):
+            yield Job(functools.partial(_parse_whole_file, whole, part.file), part.size)
         return
-    for data, start, bytes_read in _blocks_of_lines(part):
-        yield Job(functools.partial(_parse_block, data, start, part.file, options), bytes_read)
+    for data, start, bytes_read in _blocks_of_lines(part, records.block_bytes(options)):
+        data += PADDING  # Blank lines, which are no records.
+        yield Job(functools.partial(_parse_block, data, start, part.file), bytes_read)
 
 
-def _blocks_of_lines(part: Part) -> Iterator[tuple[bytes, int, int]]:
+def _blocks_of_lines(part: Part, size: int) -> Iterator[tuple[bytearray, int, int]]:
     """Whole lines, the byte at which they start, and how many bytes of the part have been read.
 
     A part begins and ends after an LF. Within it, a block of text may also end after a lone CR.
@@ -50,103 +57,103 @@ def _blocks_of_lines(part: Part) -> Iterator[tuple[bytes, int, int]]:
     stop = 1 << 62 if part.stop is None else part.stop
     with open_bytes(part.file) as (stream, bytes_read):
         at = stream.seek(part.start - 1) if part.start else 0
-        while part.start and at < stop and (data := stream.readline(records.BLOCK_BYTES)):
+        while part.start and at < stop and (data := stream.readline(size)):
             at += len(data)  # This line started in the part before.
             if data.endswith(b"\n"):
                 break
-        start, is_mid_line = at, False
-        pending: list[bytes | memoryview] = []
-        while at < stop or is_mid_line:
-            size = records.BLOCK_BYTES
-            if not (data := stream.read(min(size, stop - at)) if at < stop else stream.readline(size)):
+        start, rest = at, bytearray()  # What has been read of the next line.
+        while at < stop:
+            # A long line doubles what is read, so that it is copied only a few times.
+            block = bytearray(len(rest) + min(max(size, len(rest)), stop - at))
+            block[: len(rest)] = rest
+            if not (count := stream.readinto(memoryview(block)[len(rest) :])):
                 break
-            at, is_mid_line = at + len(data), not data.endswith(b"\n")
-            cut = data.rfind(b"\n") + 1
+            at, end = at + count, len(rest) + count
+            cut = block.rfind(b"\n", 0, end) + 1
             if part.file.kind == TEXT:
-                cut = max(cut, data.rfind(b"\r", cut, -1) + 1)  # A final CR may be half of a CRLF.
-            if cut:
-                block, pending = b"".join([*pending, memoryview(data)[:cut]]), []
+                cut = max(cut, block.rfind(b"\r", cut, end - 1) + 1)  # A final CR may be half of a CRLF.
+            rest = block[cut:end]
+            del block[cut:]
+            if block:
                 yield block, start, bytes_read() - part.start
-                start += len(block)
-            pending.append(data[cut:])
-        if block := b"".join(pending):
-            yield block, start, part.size
+                start += cut
+            if at == stop and rest:  # The line goes on in the next part.
+                stop += _length_of_line(stream, size)
+        if rest:
+            yield rest, start, part.size
 
 
-def _split_lines(data: bytes, file: InputFile) -> list[bytes]:
+def _length_of_line(stream: io.BufferedReader, most: int) -> int:
+    """Of what is left of it, up to `most`. The stream stays where it is."""
+    length = len(stream.readline(most))
+    stream.seek(-length, io.SEEK_CUR)
+    return length
+
+
+def _split_lines(data: bytearray, file: InputFile) -> list[bytearray]:
     """In text a lone CR ends a line, as it does for Python. In JSON it is only white space."""
     return data.splitlines() if file.kind == TEXT else data.removesuffix(b"\n").split(b"\n")
 
 
+def _without_boms(data: Bytes, file: InputFile) -> Bytes:
+    """Files that were joined with `cat` can have one at the start of any line."""
+    data = data[len(BOM) :] if data.startswith(BOM) else data
+    if file.kind == TEXT and not data.isascii():
+        return data.replace(b"\n" + BOM, b"\n").replace(b"\r" + BOM, b"\r")
+    return data
+
+
 def _parse_whole_file(data: bytes, file: InputFile, options: Options) -> Block:
     try:
-        return Block([data.decode("utf-8-sig")])
+        text = _without_boms(data, file).decode()
     except UnicodeDecodeError as error:
         if options.skip_bad:
-            return Block([], skipped=1)
+            return Block([], gaps=[0], skipped=1)
         line = len(error.object[: error.start + 1].splitlines())
-        raise records.bad_record(f"{file.path}, line {line}", "it is not valid UTF-8") from None
+        raise records.bad_record(f"{file.path}, line {line}", NotUtf8(), is_rare=False) from None
+    record = {options.field or DEFAULT_FIELD: text}
+    return records.collect([(1, record)], dict, Numbering(file.path, "line"), options)
 
 
-def _parse_block(data: bytes, start: int, file: InputFile, options: Options) -> Block:
-    data = data if start else data.removeprefix(BOM)
-    if not options.chat and has_arrow() and (texts := _parse_with_arrow(data, file, options)) is not None:
+def _parse_block(data: bytearray, start: int, file: InputFile, options: Options) -> Block:
+    data = _without_boms(data, file)
+    is_whole = records.needs_whole_records(options)
+    if not is_whole and has_arrow() and (texts := _parse_at_once(data, file, options)) is not None:
         return Block(texts)
 
-    def parse(line: bytes) -> Any:
-        text = records.decode_utf8(line)
-        if file.kind == TEXT:
-            return text
-        # Files that were joined with `cat` can have a BOM on any line.
-        return records.document_in(records.load_json(text.removeprefix("\ufeff"), options.chat), options)
+    def parse(line: bytearray) -> object:
+        text = decode_utf8(line)
+        return {options.field or DEFAULT_FIELD: text} if file.kind == TEXT else load_json(text, is_whole)
 
-    def place(number: int) -> str:
-        """Lines are not counted as they pass, so this reads the file again."""
-        before = (block[: max(start - at, 0)] for block, at, _ in _blocks_of_lines(Part(file, 0, start)))
-        return f"{file.path}, line {sum(len(_split_lines(b, file)) for b in before if b) + number}"
-
-    lines = ((number, line) for number, line in enumerate(_split_lines(data, file), 1) if line.strip())
-    return records.collect(lines, parse, place, options)
+    lines = (line.removeprefix(BOM) for line in _split_lines(data, file))
+    numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    return records.collect(numbered, parse, functools.partial(_place, file, start), options)
 
 
-def _parse_with_arrow(data: bytes, file: InputFile, options: Options) -> Any:
-    """The texts, or None if anything is amiss."""
+def _place(file: InputFile, start: int, number: int) -> str:
+    """Of a line of the block at `start`. Lines are not counted as they pass, so this reads the file again."""
+    blocks = _blocks_of_lines(Part(file, 0, start), records.BLOCK_BYTES)
+    before = (block[: max(start - at, 0)] for block, at, _ in blocks)
+    return f"{file.path}, line {sum(len(_split_lines(block, file)) for block in before if block) + number}"
+
+
+def _parse_at_once(data: bytearray, file: InputFile, options: Options) -> Any:
+    """The texts as an Arrow array, or None if anything is amiss."""
     import pyarrow as pa
+
+    def strings(text: object, offsets: np.ndarray) -> pa.Array:
+        return pa.LargeStringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(text))
+
+    if file.kind == JSON_LINES:
+        found = field_texts(data, options.field or DEFAULT_FIELD)
+        return found and strings(*found)
+
     import pyarrow.compute as pc
 
-    data = data.replace(b"\r", b"\n") if file.kind == TEXT else data
+    block = strings(data.replace(b"\r", b"\n"), np.array([0, len(data)]))
     try:
-        block = pa.LargeStringArray.from_buffers(
-            1, pa.py_buffer(np.array([0, len(data)])), pa.py_buffer(data)
-        )
         block.validate(full=True)
-        if file.kind == JSON_LINES:
-            return _json_column(data, options.field)
-        lines = pc.split_pattern(block, "\n").flatten()
-        return lines.filter(pc.not_equal(pc.ascii_trim_whitespace(lines), ""))
-    except pa.ArrowException:
+    except pa.ArrowInvalid:
         return None
-
-
-def _json_column(data: bytes, field: str) -> Any:
-    import pyarrow as pa
-    import pyarrow.json
-
-    if not data[:4096].lstrip().startswith(b"{"):
-        return None
-    path = field.split(".") if "." in field and f'"{field}"'.encode() not in data else [field]
-    record_type = pa.large_string()
-    for name in reversed(path):
-        record_type = pa.struct([(name, record_type)])
-    texts = pyarrow.json.read_json(
-        pa.BufferReader(data),
-        pyarrow.json.ReadOptions(use_threads=False, block_size=min(len(data) + 1, (1 << 31) - 1)),
-        pyarrow.json.ParseOptions(pa.schema(list(record_type)), unexpected_field_behavior="ignore"),
-    ).column(0)
-    for _ in path[1:]:
-        (texts,) = texts.flatten()
-    texts.validate(full=True)
-    # Arrow also takes two records on a line, or one on several, which JSON Lines does not.
-    lines = np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")) + (not data.endswith(b"\n"))
-    is_one_a_line = len(texts) == lines or len(texts) == sum(bool(line.strip()) for line in data.split(b"\n"))
-    return texts if is_one_a_line and not texts.null_count else None
+    lines = pc.split_pattern(block, "\n").flatten()
+    return lines.filter(pc.not_equal(pc.ascii_trim_whitespace(lines), ""))

@@ -67,7 +67,7 @@ def test_one_large_row_group_comes_in_small_blocks(as_categories, tok, tmp_path)
     texts = pa.array([f"{k % 3} {'word ' * 20}" for k in range(5000)])  # A few KB on disk.
     table = pa.table({"text": texts.dictionary_encode() if as_categories else texts})
     part = Part(describe(written(tmp_path / "a.parquet", parquet(table))))
-    blocks = [job.parse().documents for job in columnar.read(part, Options())]
+    blocks = [job.parse(Options()).documents for job in columnar.read(part, Options())]
     assert pa.chunked_array(blocks).to_pylist() == texts.to_pylist()
     assert max(block.nbytes for block in blocks) < 3 * records.BLOCK_BYTES
 

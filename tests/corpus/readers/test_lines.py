@@ -54,3 +54,37 @@ def test_a_nested_field_unless_one_has_that_very_name(parser, tok, tmp_path):
         tokenized(path, tok, field="doc.text", skip_bad=True)
     with pytest.raises(GputokError, match=f"line {len(TEXTS) + 1}: it has no field"):
         tokenized(written(path, jsonl([*nested, {"doc": None}])), tok, field="doc.body")
+
+
+@pytest.mark.parametrize("suffix", ["gz", "zst", "xz", "bz2"])
+def test_an_empty_archive_is_no_archive(suffix, tok, tmp_path):
+    with pytest.raises(GputokError, match=r"truncated.*empty"):
+        tokenized(written(tmp_path / f"a.jsonl.{suffix}", b""), tok)
+
+
+@pytest.mark.parametrize("zeros", [4, 100_000])
+def test_gzip_may_be_padded_with_zeros(zeros, tok, tmp_path):
+    path = written(tmp_path / "a.jsonl.gz", gzip.compress(CLEAN) + bytes(zeros))
+    assert tokenized(path, tok) == expected_ids()
+
+
+def test_zstd_with_a_window_of_2_gib(tok, tmp_path):
+    """Two frames as `zstd --long=31` starts them, each with one block that is stored as it is."""
+    line = b'{"text": "a"}\n'
+    frame = b"\x28\xb5\x2f\xfd\0" + bytes([(31 - 10) << 3]) + ((len(line) << 3) | 1).to_bytes(3, "little")
+    assert tokenized(written(tmp_path / "a.jsonl.zst", (frame + line) * 2), tok) == expected_ids(["a", "a"])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "texts"),
+    [
+        ("a.txt", "a\r\n", {"lines": True}, ["a", "a"]),
+        ("a.txt", "a\n", {}, ["a\na\n"]),
+        ("a.jsonl", '{"text": "a"}\n', {}, ["a", "a"]),
+        ("a.jsonl", '\n{"text": "a"}\n', {}, ["a", "a"]),
+        ("a.json", '[\n{"text": "a"}\n]\n', {}, ["a", "a"]),
+    ],
+)
+def test_files_that_were_joined_with_their_boms(name, content, options, texts, parser, tok, tmp_path):
+    path = written(tmp_path / name, content.encode("utf-8-sig") * 2)
+    assert tokenized(path, tok, **options) == expected_ids(texts)

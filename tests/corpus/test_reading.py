@@ -8,7 +8,7 @@ import tarfile
 import pyarrow as pa
 import pytest
 
-from gputok import GputokError
+from gputok import CorpusDataset, GputokError, tokenize_corpus
 from tests.corpus.helpers import expected_ids, parquet, tokenized, written
 
 TEXT = "text\n" + "".join(json.dumps({"text": f"Café {k}"}, ensure_ascii=False) + "\n" for k in range(50))
@@ -26,7 +26,6 @@ WRONG = [
     (TEXT.encode("utf-16-be"), "UTF-16"),
     (TEXT.replace("é", "e").encode("utf-16-le"), "UTF-16"),
     (TEXT.encode("utf-32"), "UTF-32"),
-    (TEXT.encode("cp1252"), "another encoding"),
     (gzip.compress(TEXT.encode()), "gzip"),
     (bz2.compress(TEXT.encode()), "bzip2"),
     (lzma.compress(TEXT.encode()), "xz"),
@@ -46,9 +45,21 @@ def test_skipping_does_not_hide_a_file_of_the_wrong_kind(name, content, cause, t
         tokenized([good, wrong], tok, lines=True, skip_bad=True)
 
 
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.csv"])
+def test_another_encoding_is_to_be_saved_again_and_not_skipped(name, tok, tmp_path):
+    lines = ["text", *["Plain"] * 9, "Café"]
+    lines = [json.dumps({"text": line}, ensure_ascii=False) for line in lines] if "json" in name else lines
+    with pytest.raises(GputokError, match=r"line 11: .*not valid UTF-8\. Save the file as UTF-8\.$"):
+        tokenized(written(tmp_path / name, "\n".join(lines).encode("cp1252")), tok, lines=True)
+
+
 def test_skipping_every_record_is_no_success(tok, tmp_path):
     with pytest.raises(GputokError, match=r"Every record of .*a\.txt"):
-        tokenized(written(tmp_path / "a.txt", TEXT.encode("cp1252")), tok, skip_bad=True)
+        tokenize_corpus(
+            written(tmp_path / "a.txt", TEXT.encode("cp1252")), tmp_path / "out", tok, skip_bad=True
+        )
+    with pytest.raises(GputokError, match="not finished"):
+        CorpusDataset(tmp_path / "out")
 
 
 @pytest.mark.parametrize("text", ["a" * 255 + " gustar mucho", "PAR1 is a gene", "BZh", "a\0b " + "c" * 99])
