@@ -12,8 +12,9 @@ from gputok.runtime.kernel import Kernel
 from gputok.spec import Step
 from gputok.stages.decoding.gather import Gather, TokenTable
 from gputok.stages.decoding.stops import FirstStops
+from gputok.stages.stream import ROW_BYTE, Stream
 
-Tables = TypeVar("Tables", bound=tuple)
+Tables = TypeVar("Tables")
 Build = tuple[Kernel, tuple[object, ...]]  # A kernel, and arguments of the types that it gets.
 
 
@@ -78,5 +79,16 @@ class DecodeDriver(ABC):
 
     @staticmethod
     @abstractmethod
-    def builds(gather: Gather, stops: FirstStops, jobs: list[ItemJob]) -> Iterator[Build]:
-        """What it would launch, given values like these."""
+    def builds(
+        gather: Gather, stops: FirstStops, jobs: list[ItemJob], normalizers: list[tuple[Step, ...]]
+    ) -> Iterator[Build]:
+        """What it would launch, given values like these. The CPU's builds for normalisers are not listed."""
+
+
+def text_of(stream: Stream, length: int) -> tuple[Text, torch.Tensor]:
+    """A stream's rows, and each byte's origin among the rows that were loaded, without the ROW bytes."""
+    data, origins = stream.text[:length], stream.origin[:length]
+    is_text = data != ROW_BYTE
+    markers = (~is_text).nonzero()[:, 0]
+    offsets = markers - torch.arange(len(markers), device=data.device)
+    return Text(data[is_text], offsets), (origins - (~is_text).cumsum(0))[is_text]

@@ -71,7 +71,7 @@ def collator_for(device: torch.device) -> Collator:
 
 def decode_driver_for(backend: Backend | None) -> DecodeDriver:
     """The CPU's, for None."""
-    return CudaDecodeDriver(backend, _CPU_DECODING) if isinstance(backend, CudaBackend) else _CPU_DECODING
+    return CudaDecodeDriver(backend) if isinstance(backend, CudaBackend) else _CPU_DECODING
 
 
 def backend_for(pipeline: Pipeline, device: torch.device) -> Backend:

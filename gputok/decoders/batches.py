@@ -108,6 +108,13 @@ def edits_of(step: DecoderStep) -> list[Edit]:
     return []
 
 
+def _as_normalizer(step: DecoderStep) -> tuple[Step, ...]:
+    match step:
+        case ("replace", (Pattern() as pattern, str(content))) if pattern.dialect != "literal":
+            return (Replace(pattern, content),)
+    return ()
+
+
 class BatchDecoder:
     """A decoder's tables on one device. Any number of threads may call it."""
 
@@ -151,6 +158,11 @@ class BatchDecoder:
         kinds = {type(edit): edit for _, own_edits in self._steps for edit in own_edits}
         return [EditJob(edit, text, words, text, text, words, words, 0, 0) for edit in kinds.values()]
 
+    def normalizers(self) -> list[tuple[Step, ...]]:
+        """The steps that `decode` runs as a normaliser's."""
+        found = [*(_as_normalizer(step) for step in self.tabulated.steps_left), self.tabulated.denormalizer]
+        return list(filter(None, found))
+
     def _is_token(self, rows: IdRows, skipped: int) -> torch.Tensor:
         size = self.table.size
         indices = rows.ids.masked_fill((rows.ids < 0) | (rows.ids >= size), size)
@@ -163,8 +175,8 @@ class BatchDecoder:
         match step:
             case ("fuse", _):
                 return tokens.fused()
-            case ("replace", (Pattern() as pattern, str(content))) if not own_edits:
-                return self._normalized((Replace(pattern, content),), tokens)
+            case ("replace", _) if normalizer := _as_normalizer(step):
+                return self._normalized(normalizer, tokens)
             case ("byte_level", _):
                 return self._repaired(self._edited(tokens, own_edits[0]).fused(), EACH_FRAGMENT, is_strict)[0]
             case ("byte_fallback", _):

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from gputok.backends.decoding import Build, DecodeDriver
+from gputok.backends.decoding import Build, DecodeDriver, ItemJob
 from gputok.backends.devices import decode_driver_for
 from gputok.backends.interface import Backend
 from gputok.decoders.alignment import Aligner
@@ -108,7 +108,7 @@ class IdDecoder:
         return self._worker(backend, Aligner, _align_sample)
 
     def builds(self, backend: Backend | None) -> Iterator[Build]:
-        """Each kernel of its own that decoding can launch on a back end. A pattern's are a normaliser's."""
+        """Each kernel that decoding can launch on a back end. Nothing is launched."""
         return self.builds_for(type(decode_driver_for(backend)))
 
     def builds_for(self, driver: type[DecodeDriver]) -> Iterator[Build]:
@@ -116,8 +116,8 @@ class IdDecoder:
         gather = Gather(host.table, rows, IGNORED)
         search = StopSearch(gather, self.stop_finder(None).automaton(_SAMPLE_STOPS))
         groups = self.aligner(None).job(Decoded(rows.mask, rows.offsets, rows.offsets), *[rows.offsets] * 3)
-        jobs = [*host.jobs(), LastTokenStops(search, 0, rows.mask), groups]
-        return driver.builds(gather, FirstStops(search, rows.ids), jobs)
+        jobs: list[ItemJob] = [*host.jobs(), LastTokenStops(search, 0, rows.mask), groups]
+        return driver.builds(gather, FirstStops(search, rows.ids), jobs, host.normalizers())
 
     @functools.cached_property
     def _tabulated(self) -> Tabulated:
@@ -163,8 +163,8 @@ def _align_sample(aligner: Aligner) -> object:
     text = Text.from_strings(["un café, s'il vous plaît, très fort"])
     ends, spans = [0, 2, 7, 8, 8, 14, 26, len(text.data)], [(0, 0), (0, 2), (3, 7), (7, 8), (9, 18), (19, 35)]
     decoded = Decoded(text.data, text.offsets, torch.tensor(ends, device=CPU))
-    offsets = (torch.tensor([0, count], device=CPU) for count in (len(ends) - 1, len(spans)))
-    job = aligner.job(decoded, *offsets, torch.tensor(spans, device=CPU))
+    source, target = (torch.tensor([0, count], device=CPU) for count in (len(ends) - 1, len(spans)))
+    job = aligner.job(decoded, source, target, torch.tensor(spans, device=CPU))
     return [groups.tolist() for groups in aligner.run(job)]
 
 

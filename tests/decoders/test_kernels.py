@@ -62,7 +62,22 @@ def test_every_decoder(backend):
 
 def test_a_pattern(backend):
     for names in (["Fuse", "spaces"], ["ByteFallback", "ends"]):
-        assert_like_definition(on(backend, with_decoder(names)), names, random.Random(0))
+        assert_like_definition(tok := on(backend, with_decoder(names)), names, random.Random(0))
+    if backend == "simulated":
+        listed = {
+            kernel.ptx(flatten(given, [])) for kernel, given in tok._decoder.builds(tok._encoder.backend)
+        }
+        launched = [event for event in events(tok) if event.launch]
+        assert (
+            "write_rewrite" in {event.name for event in launched}
+            and {event.ptx for event in launched} <= listed
+        )
+
+
+def test_a_pattern_that_makes_the_text_much_longer(backend):
+    step = {"type": "Replace", "pattern": {"Regex": "[ab]"}, "content": "xyz" * 9}
+    tok = with_decoder([]).with_pipeline(decoder={"type": "Sequence", "decoders": [STEPS["Fuse"], step]})
+    assert on(backend, tok).decode_to_text([[0, 1] * 200, []]).tolist() == ["xyz" * 3600, ""]
 
 
 def test_a_denormaliser(backend, tmp_path):

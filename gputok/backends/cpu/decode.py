@@ -9,7 +9,7 @@ import torch
 
 from gputok.backends.cpu.program import Launcher
 from gputok.backends.cpu.trace import run_stages, stages_of
-from gputok.backends.decoding import Build, DecodeDriver, Gathered, ItemJob, Tables
+from gputok.backends.decoding import Build, DecodeDriver, Gathered, ItemJob, Tables, text_of
 from gputok.inputs import id_lists
 from gputok.inputs.containers import byte_rows
 from gputok.inputs.text import Text
@@ -32,7 +32,6 @@ from gputok.stages.decoding.gather import (
     start_of,
 )
 from gputok.stages.decoding.stops import FirstStops
-from gputok.stages.stream import ROW_BYTE
 from gputok.structures.tensors import CPU
 
 _SMALLEST_PART = 1 << 16  # Tokens. Fewer take less time than waking a thread and joining the parts.
@@ -63,10 +62,7 @@ class CpuDecodeDriver(DecodeDriver):
 
     def normalize(self, steps: tuple[Step, ...], text: Text) -> tuple[Text, torch.Tensor]:
         stream = run_stages(stages_of(steps), byte_rows(text.data, text.offsets))
-        data, origins = stream.text[: stream.length()], stream.origin[: stream.length()]
-        is_text = data != ROW_BYTE
-        offsets = (~is_text).nonzero()[:, 0] - torch.arange(len(text.offsets), device=CPU)
-        return Text(data[is_text], offsets), (origins - (~is_text).cumsum(0))[is_text]
+        return text_of(stream, stream.length())
 
     def find_stops(self, job: FirstStops) -> None:
         rows = job.search.gather.rows
@@ -132,14 +128,16 @@ class CpuDecodeDriver(DecodeDriver):
         return _ShortRows(self._launcher, table, skipped).decode
 
     @staticmethod
-    def builds(gather: Gather, stops: FirstStops, jobs: list[ItemJob]) -> Iterator[Build]:
+    def builds(
+        gather: Gather, stops: FirstStops, jobs: list[ItemJob], normalizers: list[tuple[Step, ...]]
+    ) -> Iterator[Build]:
         words = gather.rows.offsets
         yield gather_rows, (gather, 0, 0, Sink(gather.table.data, 0, words, 0), words)
         yield id_lists.build()
         yield from ((run_items, (job, 0, 0)) for job in (stops, *jobs))
 
 
-class _Launch(NamedTuple):
+class _BoundRow(NamedTuple):
     """`gather_rows` for one row, bound to its buffers."""
 
     run: Callable[[], None]
@@ -154,34 +152,31 @@ class _ShortRows:
 
     def __init__(self, launcher: Launcher, table: TokenTable, skipped: int) -> None:
         self._launcher, self._table, self._skipped = launcher, table, skipped
-        self._idle: list[_Launch] = []
+        self._idle: list[_BoundRow] = []
 
     def decode(self, ids: np.ndarray) -> str | None:
         if len(ids) > _SHORT_ROW:
             return None
         try:
-            launch = self._idle.pop()
+            row = self._idle.pop()
         except IndexError:
-            launch = self._new_launch()
-        launch.ids[: len(ids)], launch.offsets[1] = ids, len(ids)
-        launch.run()
-        unknown, faulty, _, size = launch.report
+            row = self._bind()
+        row.ids[: len(ids)], row.offsets[1] = ids, len(ids)
+        row.run()
+        unknown, faulty, _, size = row.report
         is_plain = unknown < 0 and faulty < 0 and size <= _BYTES_PER_CELL * _SHORT_ROW
-        text = str(launch.text[:size], "utf-8") if is_plain else None
-        self._idle.append(launch)
+        text = str(row.text[:size], "utf-8") if is_plain else None
+        self._idle.append(row)
         return text
 
-    def _new_launch(self) -> _Launch:
+    def _bind(self) -> _BoundRow:
         limit = _BYTES_PER_CELL * _SHORT_ROW
-        words = [np.zeros(count, np.int64) for count in (_SHORT_ROW, 2, _REPORT + 2)]
-        ids, offsets, report, text = map(
-            torch.from_numpy, buffers := [*words, np.zeros(limit + 2 * SHORT, np.uint8)]
-        )
+        buffers: list[np.ndarray] = [np.zeros(count, np.int64) for count in (_SHORT_ROW, 2, _REPORT + 2)]
+        buffers.append(np.zeros(limit + 2 * SHORT, np.uint8))
+        ids, offsets, report, text = map(torch.from_numpy, buffers)
         gather = Gather(self._table, IdRows(ids, offsets, text, False, 1, _SHORT_ROW), self._skipped)
-        run = self._launcher.link(
-            [(gather_rows, (gather, 0, 1, Sink(text, limit, report, False), report))], []
-        )
-        return _Launch(run, buffers[0], *(buffer.data for buffer in buffers[1:]))
+        step = gather_rows, (gather, 0, 1, Sink(text, limit, report, False), report)
+        return _BoundRow(self._launcher.link([step], []), buffers[0], *(part.data for part in buffers[1:]))
 
 
 @Kernel

@@ -9,19 +9,29 @@ from typing import NamedTuple
 
 import torch
 
+from gputok.backends.capacity import capacity_for, grown
 from gputok.backends.cuda import checks
 from gputok.backends.cuda.backend import CudaBackend
+from gputok.backends.cuda.gpu import Launch
+from gputok.backends.cuda.runner import Slice
 from gputok.backends.cuda.tiles import THREADS
-from gputok.backends.decoding import Build, DecodeDriver, Gathered, ItemJob, Tables
+from gputok.backends.cuda.workspace import Sizes, TextWorkspace, Variant
+from gputok.backends.decoding import Build, DecodeDriver, Gathered, ItemJob, Tables, text_of
 from gputok.backends.layout import row_holding
+from gputok.compile.lowering import lower_steps
+from gputok.compile.schedule import Mode, Stage
 from gputok.inputs.text import Text
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import I64, U8, device, highest_bit, int32, load_word, lowest_bit
 from gputok.runtime.warp import WARP, atomic_max, ballot, warp_sum
 from gputok.spec import Step
+from gputok.stages.added import SPLIT_SPECIAL
 from gputok.stages.decoding.gather import PARTIAL, UNKNOWN, Gather, Row, Sink, size_of, start_of
 from gputok.stages.decoding.stops import NO_STOP, FirstStops
+from gputok.stages.stream import STATUS
+from gputok.structures.tensors import Allocator
 
+_WITH_ORIGINS = Mode("pieces", positions=True)
 _CELLS_PER_THREAD = 4  # A warp searches for its first row once for all of these.
 # The words that are read back. The last two count from the end, so that the greatest is the first.
 _TOTAL, _UNKNOWN_CELL, _FAULTY_ROW, _REPORT = range(4)
@@ -41,8 +51,9 @@ class Survey(NamedTuple):
 
 
 class CudaDecodeDriver(DecodeDriver):
-    def __init__(self, backend: CudaBackend, host: DecodeDriver) -> None:
-        self._backend, self._host, self._gpu, self.device = backend, host, backend.gpu, backend.device
+    def __init__(self, backend: CudaBackend) -> None:
+        self._backend, self._gpu, self.device = backend, backend.gpu, backend.device
+        self._stages: dict[tuple[Step, ...], tuple[Stage, ...]] = {}
 
     def check_process(self) -> None:
         self._backend.check_process()
@@ -51,8 +62,18 @@ class CudaDecodeDriver(DecodeDriver):
         return not self._gpu.is_lost and checks.passes(self._gpu, found, expected)
 
     def normalize(self, steps: tuple[Step, ...], text: Text) -> tuple[Text, torch.Tensor]:
-        text, origins = self._host.normalize(steps, text.to("cpu"))
-        return text.to(self.device), origins.to(self.device)
+        gpu, whole = self._gpu, Slice(text.data, text.offsets, len(text.data))
+        if steps not in self._stages:
+            self._stages[steps] = tuple(map(gpu.tables, lower_steps(steps, "cuda", _WITH_ORIGINS)))
+        capacity = capacity_for(2 * whole.length)
+        while True:
+            space, launches = _normalizing(self._stages[steps], whole, capacity, gpu.empty)
+            for launch in launches:
+                gpu.launch(launch) if isinstance(launch, Launch) else launch()
+            length, *state = gpu.read(torch.cat([space.stream.size, space.state]))
+            if not state[STATUS]:
+                return text_of(space.stream, length)
+            capacity = grown(capacity, whole.length)
 
     def empty(self, count: int, dtype: torch.dtype) -> torch.Tensor:
         return self._gpu.empty(count, dtype)
@@ -96,13 +117,32 @@ class CudaDecodeDriver(DecodeDriver):
         )
 
     @staticmethod
-    def builds(gather: Gather, stops: FirstStops, jobs: list[ItemJob]) -> Iterator[Build]:
+    def builds(
+        gather: Gather, stops: FirstStops, jobs: list[ItemJob], normalizers: list[tuple[Step, ...]]
+    ) -> Iterator[Build]:
         words, text = gather.rows.offsets, gather.table.data
         common = gather, Survey(words, words, text, words), words
         yield from ((find_row_ends, common), (size_tokens, common), (copy_tokens, (*common, text)))
         yield write_faulty_runs, (*common, Sink(text, 0, words, 0))
         yield find_stops, (stops,)
         yield from ((run_item, (job, 0)) for job in jobs)
+        for steps in normalizers:
+            stages = lower_steps(steps, "cuda", _WITH_ORIGINS)
+            _, launches = _normalizing(stages, Slice(text, words, 0), capacity_for(1), _on_meta)
+            yield from (
+                (launch.kernel, launch.arguments) for launch in launches if isinstance(launch, Launch)
+            )
+
+
+def _normalizing(
+    stages: tuple[Stage, ...], text: Slice, capacity: int, empty: Allocator
+) -> tuple[TextWorkspace, list[Launch | Callable[[], None]]]:
+    space = TextWorkspace(stages, _WITH_ORIGINS, Sizes(capacity, text.rows, 0), Variant("leave"), empty)
+    return space, [*space.loading(text.as_rows(SPLIT_SPECIAL)), *space.steps]
+
+
+def _on_meta(count: int, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(count, dtype=dtype, device="meta")
 
 
 @Kernel

@@ -36,7 +36,7 @@ from gputok.backends.cuda.tiles import STRETCH, THREADS, TILE, threads_for_token
 from gputok.backends.layout import Matrix
 from gputok.backends.request import Frame, Tokens
 from gputok.compile.for_cuda import meets_long_runs
-from gputok.compile.schedule import IndexWords, Rewrite
+from gputok.compile.schedule import IndexWords, Mode, Rewrite, Stage
 from gputok.models.model import Model, Scratch, new_scratch
 from gputok.models.randomness import RANDOM_WORDS
 from gputok.models.sampling import sampler_of
@@ -92,96 +92,31 @@ class _Pool:
         return _Pool(self._memory)
 
 
-class Workspace:
-    """Making one needs no GPU, only memory from `empty`."""
+class TextWorkspace:
+    """The launches that load a text and take it through some stages, which leave it in `stream`."""
 
-    def __init__(self, program: Program, sizes: Sizes, variant: Variant, empty: Allocator) -> None:
-        self._empty, self._schedule, self.sizes, self.variant = empty, program.schedule, sizes, variant
-        self._tiles, capacity, mode = sizes.capacity // TILE, sizes.capacity, program.schedule.mode
+    def __init__(
+        self, stages: tuple[Stage, ...], mode: Mode, sizes: Sizes, variant: Variant, empty: Allocator
+    ) -> None:
+        self._empty, self._mode, self.sizes, self.variant = empty, mode, sizes, variant
+        self._tiles, capacity = sizes.capacity // TILE, sizes.capacity
         self.scratch_bytes = 0
         self.steps: list[Launch | Callable[[], None]] = []  # Between loading and the last launch.
-        self._calls: list[driver.Call | Callable[[], None]] = []
-        self._loading: list[driver.Call] = []
-        self._last: tuple[Hashable, driver.Call] | None = None  # What the last run ended with, and the call.
-        self._graphs: dict[int, driver.Graph | None] = {}  # By the function that ends the run.
 
         spare_bytes = 8 if mode.has_origins else 4
         self._first = _Pool(self._buffer(spare_bytes * (capacity + 2 * SLACK), torch.uint8))
         self._second = _Pool(self._buffer(4 * queue_cells(capacity), torch.uint8))
         self._block_sums = self._buffer(capacity // (SHARE * THREADS), torch.int64)
         self._groups = -(-len(self._block_sums) // GROUP)
-        words = self._buffer(STATE_WORDS + self._groups * (len(self._schedule.stages) + 2), torch.int64)
+        words = self._buffer(STATE_WORDS + self._groups * (len(stages) + 2), torch.int64)
         self.state, self._counters, self._free_words = words[:STATE_WORDS], words[TOTAL:], words[STATE_WORDS:]
-        self.random = self._buffer(RANDOM_WORDS, torch.int64)
         self._extents = Extents(self._buffer(EXTENT_WORDS * sizes.extents, torch.int32), sizes.extents)
         self._indexes: list[BitIndex] = []  # Of characters, and of words.
-
-        self._stream = stream = self._add_stages()
-        slots = self._add_model(program, stream)
-        self.output = Output(
-            ids=self._second.afresh().take(capacity, torch.int32),
-            offsets=self._buffer(sizes.rows + 1, torch.int64),
-            ends=self._buffer(capacity if mode.positions else 1, torch.int32),
-            markers=self._buffer(sizes.rows + 1 if mode.positions else 1, torch.int32),
-        )
-        sums, starts = self._new_sums(), self._buffer(capacity // STRETCH, torch.int64)
-        self._add(self._tiles, count_tokens, stream, slots.ids, sums, starts)
-        self._add(self._tiles, compact, stream, slots, sums, starts, self.output)
+        self.stream = self._add_stages(stages)
 
     def loading(self, rows: TextRows) -> list[Launch]:
         start = launch_over(1, start_run, rows, self._loaded, self._counters, len(self._counters))
         return [start, launch_over(self._tiles, load_text, rows, self._loaded)]
-
-    def summary(self) -> Launch:
-        return launch_over(self.sizes.rows, summarise, self._stream, self.output.offsets)
-
-    def locating(self, found: Positions, rows: int) -> Launch:
-        """For after a run that went well, since only then is the number of tokens known."""
-        schedule, threads = self._schedule, threads_for_tokens(len(found.word_ids))
-        assert schedule.blanks
-        chars, words = self._indexes
-        locator = Locator(self._stream, chars, words, self._extents.cells, schedule.added, schedule.blanks)
-        return launch_over(threads, locate_tokens, found, locator, self.output, rows)
-
-    def run(self, gpu: Gpu, rows: TextRows) -> None:
-        """Ends by summing the run up in `state`."""
-        if not self._last or self._last[0] is not None:
-            self._last = None, gpu.prepare(self.summary())
-        self._queue(gpu, rows, self._last[1])
-
-    def run_padded(
-        self, gpu: Gpu, rows: TextRows, frame: Frame, matrix: Matrix, word: I64, as_success: bool
-    ) -> None:
-        """Ends by padding into `matrix`, and by putting the run's status, or its success, in `word`."""
-        report = report_of(self.state, word, as_success)
-        shape = rows.last, matrix.width, matrix.ids.dtype, frame
-        if self._last and self._last[0] == shape:
-            gpu.rebind(self._last[1:], matrix, report)
-        else:
-            tokens = Tokens(self.output.ids, self.output.offsets, self.output.offsets[1:], rows.last)
-            self._last = shape, gpu.prepare(padding_launch(tokens, frame, matrix, report))
-        self._queue(gpu, rows, self._last[1])
-
-    def _queue(self, gpu: Gpu, rows: TextRows, last: driver.Call) -> None:
-        """The first run with a given last kernel launches them one by one. Later runs replay a CUDA graph."""
-        if self._loading:
-            gpu.rebind(self._loading, rows)
-        else:
-            self._calls = [gpu.prepare(step) if isinstance(step, Launch) else step for step in self.steps]
-            self._loading = [gpu.prepare(launch) for launch in self.loading(rows)]
-        key, stream = int(last.function), gpu.stream()
-        if not (graph := self._graphs.get(key)):
-            steps = [*self._loading, *self._calls, last]
-            calls = [step for step in steps if isinstance(step, driver.Call)]
-            if len(calls) < len(steps):  # A sort reads back, so it cannot be in a graph.
-                for step in steps:
-                    gpu.context.launch([step], stream) if isinstance(step, driver.Call) else step()
-                return
-            if key not in self._graphs:
-                self._graphs[key] = None
-                return gpu.context.launch(calls, stream)
-            graph = self._graphs[key] = gpu.context.new_graph(calls)
-        graph.replay({0: self._loading[0], 1: self._loading[1], -1: last}, stream)
 
     def _buffer(self, count: int, dtype: torch.dtype) -> torch.Tensor:
         self.scratch_bytes += count * dtype.itemsize
@@ -196,17 +131,17 @@ class Workspace:
         return Sums(self._block_sums, groups)
 
     def _new_stream(self, buffer: Allocator) -> Stream:
-        stream = new_stream(buffer, self.sizes.capacity, self.state, self._schedule.mode.has_origins)
+        stream = new_stream(buffer, self.sizes.capacity, self.state, self._mode.has_origins)
         return stream._replace(size=self._buffer(1, torch.int64))
 
-    def _add_stages(self) -> Stream:
+    def _add_stages(self, stages: tuple[Stage, ...]) -> Stream:
         """Rewrites go back and forth between two streams, and end in the one that is not in a pool."""
-        stages, capacity = self._schedule.stages, self.sizes.capacity
+        capacity = self.sizes.capacity
         rewrites = sum(isinstance(stage.work, Rewrite) for stage in stages)
         codes = self._first.take(capacity, torch.int16)
         pair = self._new_stream(self._buffer), self._new_stream(self._first.take)
         stream = self._loaded = pair[rewrites & 1]
-        if self._schedule.mode.positions:
+        if self._mode.positions:
             self._add_index(stream, of_words=False)
         for stage in stages:
             match work := stage.work:
@@ -263,6 +198,82 @@ class Workspace:
         self._add(threads, count_rewrite, rule, work.check, source, strips, sums)
         self._add(threads, write_rewrite, rule, work.check, source, target, strips, sums)
         return target
+
+
+class Workspace(TextWorkspace):
+    """A whole schedule's, with the model. Making one needs no GPU, only memory from `empty`."""
+
+    def __init__(self, program: Program, sizes: Sizes, variant: Variant, empty: Allocator) -> None:
+        self._schedule, capacity, mode = program.schedule, sizes.capacity, program.schedule.mode
+        super().__init__(program.schedule.stages, mode, sizes, variant, empty)
+        self._calls: list[driver.Call | Callable[[], None]] = []
+        self._loading: list[driver.Call] = []
+        self._last: tuple[Hashable, driver.Call] | None = None  # What the last run ended with, and the call.
+        self._graphs: dict[int, driver.Graph | None] = {}  # By the function that ends the run.
+
+        self.random = self._buffer(RANDOM_WORDS, torch.int64)
+        stream = self.stream
+        slots = self._add_model(program, stream)
+        self.output = Output(
+            ids=self._second.afresh().take(capacity, torch.int32),
+            offsets=self._buffer(sizes.rows + 1, torch.int64),
+            ends=self._buffer(capacity if mode.positions else 1, torch.int32),
+            markers=self._buffer(sizes.rows + 1 if mode.positions else 1, torch.int32),
+        )
+        sums, starts = self._new_sums(), self._buffer(capacity // STRETCH, torch.int64)
+        self._add(self._tiles, count_tokens, stream, slots.ids, sums, starts)
+        self._add(self._tiles, compact, stream, slots, sums, starts, self.output)
+
+    def summary(self) -> Launch:
+        return launch_over(self.sizes.rows, summarise, self.stream, self.output.offsets)
+
+    def locating(self, found: Positions, rows: int) -> Launch:
+        """For after a run that went well, since only then is the number of tokens known."""
+        schedule, threads = self._schedule, threads_for_tokens(len(found.word_ids))
+        assert schedule.blanks
+        chars, words = self._indexes
+        locator = Locator(self.stream, chars, words, self._extents.cells, schedule.added, schedule.blanks)
+        return launch_over(threads, locate_tokens, found, locator, self.output, rows)
+
+    def run(self, gpu: Gpu, rows: TextRows) -> None:
+        """Ends by summing the run up in `state`."""
+        if not self._last or self._last[0] is not None:
+            self._last = None, gpu.prepare(self.summary())
+        self._queue(gpu, rows, self._last[1])
+
+    def run_padded(
+        self, gpu: Gpu, rows: TextRows, frame: Frame, matrix: Matrix, word: I64, as_success: bool
+    ) -> None:
+        """Ends by padding into `matrix`, and by putting the run's status, or its success, in `word`."""
+        report = report_of(self.state, word, as_success)
+        shape = rows.last, matrix.width, matrix.ids.dtype, frame
+        if self._last and self._last[0] == shape:
+            gpu.rebind(self._last[1:], matrix, report)
+        else:
+            tokens = Tokens(self.output.ids, self.output.offsets, self.output.offsets[1:], rows.last)
+            self._last = shape, gpu.prepare(padding_launch(tokens, frame, matrix, report))
+        self._queue(gpu, rows, self._last[1])
+
+    def _queue(self, gpu: Gpu, rows: TextRows, last: driver.Call) -> None:
+        """The first run with a given last kernel launches them one by one. Later runs replay a CUDA graph."""
+        if self._loading:
+            gpu.rebind(self._loading, rows)
+        else:
+            self._calls = [gpu.prepare(step) if isinstance(step, Launch) else step for step in self.steps]
+            self._loading = [gpu.prepare(launch) for launch in self.loading(rows)]
+        key, stream = int(last.function), gpu.stream()
+        if not (graph := self._graphs.get(key)):
+            steps = [*self._loading, *self._calls, last]
+            calls = [step for step in steps if isinstance(step, driver.Call)]
+            if len(calls) < len(steps):  # A sort reads back, so it cannot be in a graph.
+                for step in steps:
+                    gpu.context.launch([step], stream) if isinstance(step, driver.Call) else step()
+                return
+            if key not in self._graphs:
+                self._graphs[key] = None
+                return gpu.context.launch(calls, stream)
+            graph = self._graphs[key] = gpu.context.new_graph(calls)
+        graph.replay({0: self._loading[0], 1: self._loading[1], -1: last}, stream)
 
     def _new_scratch(self, model: Model, cells: int) -> Scratch:
         """The models that only look tokens up use two planes, so the others get no memory of their own."""

@@ -106,7 +106,7 @@ class Gather(NamedTuple):
     skipped: int  # The flags of the entries that count as not being there.
 
     @device
-    def index(self, at: int) -> int:
+    def _index(self, at: int) -> int:
         """Of a cell's entry in the middle of a row."""
         token, size = self.rows.ids[at], self.table.size
         if self.rows.has_mask and not self.rows.mask[at]:
@@ -115,17 +115,19 @@ class Gather(NamedTuple):
 
     @device
     def inner_entry(self, at: int) -> int:
-        return self.table.entries[self.index(at)]
+        return self.table.entries[self._index(at)]
 
     @device
     def entry(self, row: Row, at: int) -> int:
         table = self.table
         shift = (table.first_shift if at <= row.first else 0) + (table.last_shift if at == row.last else 0)
-        return table.entries[self.index(at) + shift]
+        return table.entries[self._index(at) + shift]
 
     @device
     def can_be_first(self, at: int) -> bool:
-        return self.table.entries[self.index(at) + self.table.first_shift] & (self.skipped | STAYS_FIRST) == 0
+        return (
+            self.table.entries[self._index(at) + self.table.first_shift] & (self.skipped | STAYS_FIRST) == 0
+        )
 
     @device
     def can_be_last(self, at: int) -> bool:
