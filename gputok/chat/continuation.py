@@ -154,7 +154,7 @@ class Continuation:
         # Another closer will do, unless this stop also opens the next turn.
         closing = chat.habits.closing()
         is_opener = closing.by_opener or (
-            stop not in closing.tokens and stop == chat.habits.last_stop(True).strip()
+            not chat.habits.call_closer() and stop == chat.habits.last_stop(True).strip()
         )
         closers = [stop] if is_opener else [stop, *closing.tokens, chat.habits.call_closer()]
         ends = [self._ids(chat, closer)[-1:] for closer in closers if closer]

@@ -138,9 +138,11 @@ class Habits:
 
     @_remembered
     def header(self, after_tool: bool) -> Header:
-        prompt = self._prompt_after(QUESTION)
-        text = prompt or self._opening()
-        if after_tool and prompt and (own := self._prompt_after(QUESTION, CALL, RESULT)) is not None:
+        prompt, opening = self._prompt_after(QUESTION), self._opening()
+        # A prompt may start with instructions that no finished turn has.
+        text = opening if not prompt or (opening and prompt.endswith(opening)) else prompt
+        own = self._prompt_after(QUESTION, CALL, RESULT) if after_tool and prompt else None
+        if own is not None and own != prompt:
             text = own  # It may be empty, where the model's turn simply goes on.
         units = _UNIT.findall(text.lstrip())
         return Header(text, ["".join(units[:count]) for count in range(len(units), 0, -1)])
@@ -198,17 +200,17 @@ class Habits:
 
     @_remembered
     def last_stop(self, after_call: bool) -> str:
-        """The opening token of the turn that would follow, with any whitespace before it."""
-        layout = (
-            self._sample(QUESTION, CALL, RESULT) if after_call else self._sample(QUESTION, ANSWER, QUESTION)
-        )
-        if not layout:
+        """What would stop a turn if more followed: a closing or an opening token, after any whitespace."""
+        sample = (CALL, RESULT) if after_call else (ANSWER, QUESTION)
+        if not (layout := self._sample(QUESTION, *sample)):
             return ""
-        start, end = layout.regions.get(1, [(0, -1 if after_call else _end_of_answer(layout))])[0]
-        if end < 0 or self.is_closed(layout.text, start if 1 in layout.regions else end, end):
+        text, at = layout.text, -1 if after_call else _end_of_answer(layout)
+        start, end = layout.regions[1][0] if 1 in layout.regions else (at, at)
+        if end < 0:
             return ""
-        found = self.token_after(layout.text, end)
-        return layout.text[end : found.end()] if found else ""
+        is_closed = self.is_closed(text, start, end)
+        found = self.token_before(text, start, end) if is_closed else self.token_after(text, end)
+        return text[len(text[: found.start()].rstrip()) : found.end()] if found else ""
 
     @_remembered
     def call_closer(self) -> str:

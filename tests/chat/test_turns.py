@@ -38,6 +38,14 @@ HABITS = {
         "{{ '<s>assistant:' if add_generation_prompt else '</s>' }}",
         ["one<s>", TWO],
     ),
+    "no closer for the last turn": (
+        LOOP + "<s>{{ m.role }}\n{{ m.content }}{{ '' if loop.last else '</s>' }}{% endfor %}" + PROMPT,
+        [ONE, TWO],
+    ),
+    "instructions before the prompt": (
+        LOOP + TURN + "{% endfor %}{{ '<s>system\nAnswer.</s>' if add_generation_prompt }}" + PROMPT,
+        [ONE, TWO],
+    ),
     "no prompt": (LOOP + TURN + "{% endfor %}", [ONE, TWO]),
     "a prompt that nobody asked for": (LOOP + TURN + "{% endfor %}<s>assistant\n\n", [ONE, TWO]),
     "such a prompt inside the loop": (
@@ -84,9 +92,9 @@ def tok():
 def labelled(tok, messages, template=None, **options):
     """The text of each run of labels."""
     batch = tok.apply_chat_template(messages, chat_template=template, return_labels="assistant", **options)
-    assert batch.input_ids.equal(
-        tok.apply_chat_template(messages, chat_template=template, **options).input_ids
-    )
+    (unlabelled,) = tok.apply_chat_template(messages, chat_template=template, **options).input_ids.tolist()
+    lacks_stop = template == HABITS["no closer for the last turn"][0] and messages[-1].get("weight", 1)
+    assert batch.input_ids.tolist() == [unlabelled + [tok.token_to_id("</s>")] * bool(lacks_stop)]
     return runs(tok, batch.labels[0])
 
 
