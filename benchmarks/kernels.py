@@ -16,19 +16,23 @@ from gputok.structures.tensors import CPU
 
 
 class TimedLauncher(Launcher):
-    """Runs a program a kernel at a time, and adds up the CPU time of each."""
+    """Runs a program a kernel at a time, and adds up the time of each."""
 
     def __init__(self) -> None:
         self.seconds = Counter()
 
-    def link(self, steps, scratch):
-        alone = [(_label(*step), Launcher().link([step], scratch)) for step in steps]
+    def link(self, steps, scratch, again):
+        once, flag = torch.zeros(1, dtype=torch.int64), again.numpy().data
+        alone = [(_label(*step), Launcher().link([step], scratch, once)) for step in steps]
 
-        def run():
-            for name, kernel in alone:
-                start = time.thread_time()
-                kernel()
-                self.seconds[name] += time.thread_time() - start
+        def run(once=once):
+            while True:
+                for name, kernel in alone:
+                    start = time.perf_counter()
+                    kernel()
+                    self.seconds[name] += time.perf_counter() - start
+                if not flag[0]:
+                    return
 
         return run
 
@@ -44,9 +48,9 @@ def kernel_seconds(tok: Tokenizer, warm: list[str], texts: list[str]) -> dict[st
     twin._encoder = Encoder(CpuBackend(tok._encoder.backend.pipeline, launcher), CPU)
     twin.encode_batch(warm, add_special_tokens=False, dtype=torch.int32)
     launcher.seconds.clear()
-    start = time.thread_time()
+    start = time.perf_counter()
     twin.encode_batch(texts, add_special_tokens=False, dtype=torch.int32)
-    return {**launcher.seconds, "the rest": time.thread_time() - start - launcher.seconds.total()}
+    return {**launcher.seconds, "the rest": time.perf_counter() - start - launcher.seconds.total()}
 
 
 def kernel_times(data: Path, tokenizers, corpora) -> Table:

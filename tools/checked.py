@@ -31,10 +31,13 @@ class CheckedLauncher(Launcher):
         if meter[FAULTS]:
             raise IndexError(f"{kernel.name} made {meter[FAULTS]} accesses out of bounds")
 
-    def link(self, steps, scratch):
+    def link(self, steps, scratch, again):
         def run():
             poison(*scratch)
-            for kernel, arguments in steps:
-                self.launch(kernel, 1, *arguments)
+            while True:
+                for kernel, arguments in steps:
+                    self.launch(kernel, 1, *arguments)
+                if not again[0]:
+                    return
 
         return run

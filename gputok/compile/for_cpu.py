@@ -1,16 +1,25 @@
 """The planner's passes for the CPU, where a scan costs about the same however large its automaton is."""
 
 from gputok.compile.fusing import fused_runs
-from gputok.compile.schedule import Mode, Stage
+from gputok.compile.schedule import Mode, Rewrite, Stage
 from gputok.patterns.shapes import shape_of
 from gputok.stages.match import Matcher
 from gputok.stages.match_pairs import build_pair_matcher
+from gputok.stages.normal_form import NormalForm
 from gputok.stages.split_masks import build_mask_splitter
 
 
 def tune(stages: list[Stage], mode: Mode) -> list[Stage]:
     fused = fused_runs(_with_masks(stages), lambda matcher: build_pair_matcher(matcher) is not None)
-    return list(map(_in_pairs, fused))
+    return [_in_place(_in_pairs(stage)) for stage in fused]
+
+
+def _in_place(stage: Stage) -> Stage:
+    if isinstance(stage.work, Rewrite) and isinstance(stage.work.rule, NormalForm):
+        return Stage(
+            stage.work._replace(in_place=True), f"{stage.why}; in place, since it seldom changes anything"
+        )
+    return stage
 
 
 def _with_masks(stages: list[Stage]) -> list[Stage]:

@@ -44,6 +44,7 @@ class Rewrite(NamedTuple):
     rule: Rule
     check: QuickCheck
     growth: float = 1  # The most that one byte can become.
+    in_place: bool = False  # On the CPU: text with no change is not even copied.
 
 
 class IndexWords(NamedTuple):

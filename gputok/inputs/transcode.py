@@ -3,42 +3,61 @@
 import numpy as np
 
 from gputok.inputs.rows import ADDRESS, COUNT, ENTRY, UTF8, WIDTH, HostRows
-from gputok.runtime.language import I64, U8, Ints, device, host_memory, load_word, local_ints, store_word
+from gputok.runtime.language import (
+    I64,
+    LANES,
+    U8,
+    Ints,
+    Lanes,
+    count_bits,
+    device,
+    even_lanes,
+    host_memory,
+    load_lanes,
+    local_ints,
+    lowest_bit,
+    odd_lanes,
+    set_lanes,
+    store_lanes,
+    store_word,
+)
 from gputok.stages import utf8
 
-_RUN = 16  # Units that make two words of ASCII.
+_DENSE = 4  # With more characters than this beyond ASCII, a vector's worth is encoded all alike.
 
 
 @device
-def _narrowed(word: int, width: int) -> int:
-    """The low byte of each unit in a word of ASCII units, side by side."""
-    if width == 4:
-        return (word | word >> 24) & 0xFFFF
-    if width == 2:
-        word = (word | word >> 8) & 0x0000FFFF0000FFFF
-        return (word | word >> 16) & 0xFFFFFFFF
-    return word
+def _low_bytes(units: Ints, width: int, at: int) -> tuple[Lanes, int]:
+    """The low bytes of LANES units, and a bit for each unit that is not ASCII."""
+    step = LANES // width
+    low, high = load_lanes(units, at), load_lanes(units, at) & 0
+    if width > 1:
+        second = load_lanes(units, at + step)
+        low, high = even_lanes(low, second), odd_lanes(low, second)
+    if width > 2:
+        third, fourth = load_lanes(units, at + 2 * step), load_lanes(units, at + 3 * step)
+        later, later_high = even_lanes(third, fourth), odd_lanes(third, fourth)
+        low, high = even_lanes(low, later), odd_lanes(low, later) | even_lanes(high, later_high)
+    return low, set_lanes((low & 0x80) | high)
 
 
 @device
 def _write_units(units: Ints, width: int, count: int, text: U8, out: int) -> int:
     """Returns where the bytes end, or -1 at a lone surrogate. Never writes beyond that end."""
     at, broken, words, sizes = 0, False, local_ints(), local_ints()
-    in_word = 8 // width
-    ascii_bits = 0x7F0000007F if width == 4 else 0x7F007F007F007F if width == 2 else 0x7F7F7F7F7F7F7F7F
-    while at + _RUN + 8 <= count:
-        widest = low = high = 0
-        for k in range(width):
-            first, second = load_word(units, at + k * in_word), load_word(units, at + 8 + k * in_word)
-            widest |= first | second
-            low |= _narrowed(first, width) << 8 * in_word * k
-            high |= _narrowed(second, width) << 8 * in_word * k
-        if not widest & ~ascii_bits:
-            store_word(text, out, low)
-            store_word(text, out + 8, high)
-            at, out = at + _RUN, out + _RUN
+    while at + LANES + 8 <= count:
+        low, others = _low_bytes(units, width, at)
+        store_lanes(text, out, low)
+        if not others:
+            at, out = at + LANES, out + LANES
             continue
-        run = min(2 * _RUN, count - 8 - at)
+        if count_bits(others) <= _DENSE:
+            at, out = at + lowest_bit(others), out + lowest_bit(others)
+            word, size = utf8.encode(units[at])
+            store_word(text, out, word)
+            at, out, broken = at + 1, out + size, broken | (units[at] >> 11 == 0x1B)
+            continue
+        run = min(LANES, count - 8 - at)
         for k in range(run):  # No step depends on the last, so this loop becomes vectors.
             words[k], sizes[k] = utf8.encode(units[at + k])
             broken |= units[at + k] >> 11 == 0x1B

@@ -6,13 +6,14 @@ The three formats differ only in how they get their symbols, so each has a small
     finish(text, start, scratch, base, count) -> count         after it
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from gputok.errors import UnsupportedError
 from gputok.models.merging import Merges, build_merges
 from gputok.models.model import NO_UNKNOWN_TOKEN, BuiltModel, Scratch, Unknowns, build_unknowns, encoded_keys
+from gputok.models.whole_chars import build_whole_chars
 from gputok.runtime.language import I32, U8, device, outlined
 from gputok.spec import BpeModel, SentencePieceBpeModel
 from gputok.stages import utf8
@@ -132,8 +133,11 @@ class PieceAlphabet(NamedTuple):
         return out - base
 
 
+Alphabet = ByteAlphabet | CharAlphabet | PieceAlphabet
+
+
 class Bpe(NamedTuple):
-    alphabet: Any
+    alphabet: Alphabet
     merges: Merges
     unreachable: Trie  # With `ignore_merges`: the tokens that merging their own text does not give.
 
@@ -178,7 +182,7 @@ def build_bpe(model: BpeModel, on_bytes: bool) -> BuiltModel:
     """With `on_bytes`, the tokens' characters are turned back into bytes, and the model reads those."""
     if model.byte_ids and has_affixes(model):
         raise UnsupportedError("BPE with both byte_fallback and a subword prefix or suffix.")
-    alphabet: Any
+    alphabet: Alphabet
     if on_bytes:
         alphabet, drops = (ByteAlphabet(table(_symbols(model, BYTE_CHARS))), not has_every_byte(model))
         pieces = {data: index for t, index in model.vocab.items() if (data := chars_to_bytes(t))}
@@ -188,20 +192,22 @@ def build_bpe(model: BpeModel, on_bytes: bool) -> BuiltModel:
             _piece_alphabet(model) if isinstance(model, SentencePieceBpeModel) else _char_alphabet(model)
         )
         pieces = encoded_keys(model.vocab)
-        drops = not late and (MISSING in model.byte_ids if model.byte_ids else alphabet.drops)
+        drops = not late and (MISSING in model.byte_ids if model.byte_ids else model.unk_token is None)
     longest = max(map(len, pieces), default=1)
     # Windows need symbols that do not depend on their neighbours, and tokens that are the merges'.
     cuttable = not (
         drops or has_affixes(model) or (isinstance(model, SentencePieceBpeModel) and model.unused)
     )
+    merges = build_merges(model.merges)
     return BuiltModel(
-        Bpe(alphabet, build_merges(model.merges), build_trie({})),
+        Bpe(alphabet, merges, build_trie({})),
         pieces,
         can_fail=model.unk_token is not None
         and model.unk_token not in model.vocab
         and not on_bytes
         and not isinstance(model, SentencePieceBpeModel),
         drops=bool(drops),
+        whole_chars=build_whole_chars(pieces, merges) if on_bytes and cuttable else None,
         longest=longest if cuttable else 0,
     )
 

@@ -49,6 +49,11 @@ class Model(Protocol):
         """
 
 
+class Symbolizer(Protocol):
+    def to_symbols(self, text: U8, start: int, stop: int, scratch: Scratch, base: int) -> int:
+        """Leaves the symbols that BPE starts from as a model leaves tokens, and returns their count."""
+
+
 class Unknowns(NamedTuple):
     """What becomes of text that the vocabulary lacks."""
 
@@ -80,6 +85,7 @@ class BuiltModel(NamedTuple):
     pieces: Mapping[bytes, int]  # The text of each token that could be a whole piece.
     can_fail: bool = False  # Whether NO_UNKNOWN_TOKEN can come out.
     drops: bool = False  # Whether text that has no token is left out.
+    whole_chars: Symbolizer | None = None  # A quicker start for BPE than its alphabet's.
     longest: int = 0  # Bytes in the longest token, if a long piece may be merged in windows.
 
 

@@ -1,12 +1,15 @@
 """Short pieces and their ids: most of any text is found here, and never reaches the model.
 
-    entry:  | bytes 0-7 | bytes 8-14, size | id 0, id 1, all ends | id 2, id 3, count |     two to a line
+    entry:  | bytes 0-7 | bytes 8-14, size | id 0, id 1, all ends | id 2, id 3, version, count |
 
-Each id has the low 20 bits of its half of a word, and a piece with a larger id is not kept. An end is
-four bits, counted from the piece's start.
+Two entries fill a cache line. Each id has the low 20 bits of its half of a word, and a piece with a larger
+id is not kept. An end is four bits, counted from the piece's start.
 
 It is filled by encoding the vocabulary's own tokens, so it is only ever a shortcut. CUDA reads
-that table. Each CPU thread has a copy that goes on learning, and forgets the older of a pair.
+that table. The CPU's threads share a copy that goes on learning, and forgets the older of a pair.
+
+They need no lock. A writer first makes the version odd and the count zero, and last makes the version
+even again. A reader takes an entry only if its last word is the same before and after reading the rest.
 """
 
 from typing import NamedTuple
@@ -14,7 +17,20 @@ from typing import NamedTuple
 import numpy as np
 
 from gputok.models.model import Scratch
-from gputok.runtime.language import I64, U8, device, load_word, shift_right, wrapping_mul
+from gputok.runtime.language import (
+    I64,
+    U8,
+    compare_exchange,
+    device,
+    load_fence,
+    load_shared,
+    load_word,
+    shift_right,
+    store_fence,
+    store_shared,
+    wrapping_add,
+    wrapping_mul,
+)
 from gputok.structures.tensors import table, zeros
 
 MAX_BYTES, MAX_IDS = 15, 4
@@ -24,6 +40,14 @@ NO_KEY = -1  # As a second word.
 _HALVES = 0x1_0000_0001  # Times a value, it gives a word with that value in both halves.
 _ID_BITS, _END_BITS, _COUNT = 20, 4, 61
 _IDS, _ENDS = ((1 << _ID_BITS) - 1) * _HALVES, ((1 << _END_BITS) - 1) * _HALVES
+_WRITING = 1 << _ID_BITS  # The version's lowest bit.
+_VERSION = ((1 << _COUNT) - 1) & ~_IDS
+
+
+@device
+def _next_version(fourth: int) -> int:
+    """The carry runs through the id that lies between the version's two parts."""
+    return wrapping_add(fourth | ~_VERSION, _WRITING) & _VERSION
 
 
 @device
@@ -65,10 +89,16 @@ class PieceTable(NamedTuple):
     @device
     def probe(self, line: int, low: int, high: int) -> tuple[int, int]:
         """The entry's last two words. After a miss, their count is 0."""
-        entries = self.entries
-        entry = line + ENTRY * ((entries[line] ^ low) | (entries[line + 1] ^ high) != 0)
-        found = (entries[entry] ^ low) | (entries[entry + 1] ^ high) == 0
-        return entries[entry + 2], entries[entry + 3] * found
+        entry = line + ENTRY * (self.differences(line, low, high) != 0)
+        fourth = load_shared(self.entries, entry + 3)
+        load_fence()
+        third, differences = load_shared(self.entries, entry + 2), self.differences(entry, low, high)
+        load_fence()
+        return third, fourth * (differences | (load_shared(self.entries, entry + 3) ^ fourth) == 0)
+
+    @device
+    def differences(self, entry: int, low: int, high: int) -> int:
+        return (load_shared(self.entries, entry) ^ low) | (load_shared(self.entries, entry + 1) ^ high)
 
     @device
     def learn(self, text: U8, start: int, stop: int, scratch: Scratch, base: int, count: int) -> None:
@@ -80,11 +110,27 @@ class PieceTable(NamedTuple):
             third |= (scratch.ends[base + k] - start) << (half + _ID_BITS + _END_BITS * (k >> 1))
             third, fourth = third | ((token * (k < 2)) << half), fourth | ((token * (k >= 2)) << half)
             largest |= token
-        if largest >> _ID_BITS or (entries[line] == low and entries[line + 1] == high):
+        first, second = load_shared(entries, line + 3), load_shared(entries, line + ENTRY + 3)
+        is_second = (first ^ second) & (2 * _WRITING) != 0  # The two are written in turn.
+        entry, old = line + ENTRY * is_second, second if is_second else first
+        if largest >> _ID_BITS or old & _WRITING or unpack_ids(*self.probe(line, low, high))[0]:
             return
-        for k in range(line, line + ENTRY):
-            entries[k + ENTRY] = entries[k]
-        entries[line], entries[line + 1], entries[line + 2], entries[line + 3] = low, high, third, fourth
+        if compare_exchange(entries, entry + 3, old, _next_version(old)):
+            store_fence()
+            store_shared(entries, entry, low)
+            store_shared(entries, entry + 1, high)
+            store_shared(entries, entry + 2, third)
+            store_fence()
+            store_shared(entries, entry + 3, fourth | _next_version(_next_version(old)))
+
+    def newest_first(self) -> "PieceTable":
+        """Puts the later of each pair first, where CUDA looks first, and makes the other the next to go."""
+        lines = self.entries.numpy().reshape(-1, 2, ENTRY)
+        is_second = (lines[:, 0, 3] ^ lines[:, 1, 3]) & (2 * _WRITING) == 0
+        lines[is_second] = lines[is_second, ::-1]
+        lines[:, :, 3] &= ~_VERSION
+        lines[:, 0, 3] |= 2 * _WRITING * (lines[:, 0, 3] != 0)
+        return self
 
     def copy(self) -> "PieceTable":
         return self._replace(entries=table(self.entries.numpy(), np.int64))

@@ -3,11 +3,13 @@
 LLVM chooses the instructions of SSE, AVX or NEON for all of them but `translate`.
 """
 
+import functools
+
 from llvmlite import ir
 
 from gputok.runtime import language
 from gputok.runtime.language import LANES
-from gputok.runtime.values import BOOL, BYTE, INT, WORD, Call, lowers
+from gputok.runtime.values import BOOL, BYTE, INT, WORD, Call, convert, lowers
 
 VECTOR = ir.VectorType(BYTE, LANES)
 _ROW = 16  # Entries that one shuffle can choose from, and the lanes of a NEON register.
@@ -47,6 +49,25 @@ def _set_lanes(call: Call) -> ir.Value:
 def _lanes_of(call: Call) -> ir.Value:
     bits = call.builder.trunc(call.arguments[0], ir.IntType(LANES))
     return call.builder.sext(call.builder.bitcast(bits, ir.VectorType(BOOL, LANES)), VECTOR)
+
+
+def _every_other(first: int, call: Call) -> ir.Value:
+    return call.builder.shuffle_vector(
+        *call.arguments, ir.VectorType(INT, LANES)([*range(first, 2 * LANES, 2)])
+    )
+
+
+lowers(language.even_lanes)(functools.partial(_every_other, 0))
+lowers(language.odd_lanes)(functools.partial(_every_other, 1))
+
+
+@lowers(language.store_widened)
+def _store_widened(call: Call) -> None:
+    builder, ints = call.builder, ir.VectorType(INT, 8)
+    widened = builder.zext(builder.bitcast(call.arguments[2], ir.VectorType(BYTE, 8)), ints)
+    builder.store(
+        builder.add(widened, convert(builder, call.arguments[3], ints)), call.address(ints), align=4
+    )
 
 
 @lowers(language.translate)

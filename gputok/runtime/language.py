@@ -78,6 +78,18 @@ def lanes_of(bits: int) -> Lanes:
     """The other way: lane k is 0xFF if bit k is set, and otherwise 0."""
 
 
+def even_lanes(first: Lanes, second: Lanes) -> Lanes:
+    """Every other byte of the two in a row, from the first: the low bytes of 16-bit units."""
+
+
+def odd_lanes(first: Lanes, second: Lanes) -> Lanes:
+    """The others."""
+
+
+def store_widened(pointer: I32, index: int, word: int, base: int) -> None:
+    """Writes `base` plus each of a word's eight bytes, from `pointer[index]` on."""
+
+
 def translate(table: U8, lanes: Lanes) -> Lanes:
     """`table[byte]` for each byte that is ASCII, and 0 for the others."""
 
@@ -138,6 +150,14 @@ def atomic_add(pointer: Ints, index: int, amount: int) -> int:
     """Adds to `pointer[index]` and returns what it held before."""
 
 
+def load_shared(pointer: I64, index: int) -> int:
+    """`pointer[index]`, which another thread may be writing. A plain load could be moved past a fence."""
+
+
+def store_shared(pointer: I64, index: int, value: int) -> None:
+    """Writes a word that another thread may be reading."""
+
+
 def compare_exchange(pointer: I64, index: int, expected: int, value: int) -> bool:
     """Stores `value` if `pointer[index]` still holds `expected`, and says whether it did. CPU only."""
 
@@ -148,6 +168,10 @@ def load_fence() -> None:
 
 def store_fence() -> None:
     """Other threads see the stores before it no later than any after it. CPU only."""
+
+
+def call_kernel(function: int, block: int) -> None:
+    """Runs the kernel at an address on a block of arguments, as `signature.py` describes one. CPU only."""
 
 
 def local_ints() -> I32:

@@ -135,6 +135,16 @@ def _atomic_add(call: Call) -> ir.Value:
     return call.loaded(call.builder.atomic_rmw("add", call.address(), amount, "monotonic"))
 
 
+@lowers(language.load_shared)
+def _load_shared(call: Call) -> ir.Value:
+    return call.builder.load_atomic(call.address(), "monotonic", 8)
+
+
+@lowers(language.store_shared)
+def _store_shared(call: Call) -> None:
+    call.builder.store_atomic(call.arguments[2], call.address(), "monotonic", 8)
+
+
 @lowers(language.compare_exchange)
 def _compare_exchange(call: Call) -> ir.Value:
     result = call.builder.cmpxchg(call.address(), *call.arguments[2:], "acquire", "monotonic")
@@ -149,6 +159,13 @@ def _load_fence(call: Call) -> None:
 @lowers(language.store_fence)
 def _store_fence(call: Call) -> None:
     call.builder.fence("release")
+
+
+@lowers(language.call_kernel)
+def _call_kernel(call: Call) -> None:
+    (function, block), pointer = call.arguments, BYTE.as_pointer()
+    kind = ir.FunctionType(ir.VoidType(), [pointer]).as_pointer()
+    call.builder.call(call.builder.inttoptr(function, kind), [call.builder.inttoptr(block, pointer)])
 
 
 @lowers(language.host_memory)

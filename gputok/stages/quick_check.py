@@ -19,7 +19,7 @@ import numpy as np
 
 from gputok.runtime.language import U8, device
 from gputok.stages.stream import ALIGNMENT, START
-from gputok.structures.char_table import CharTable, build_char_table
+from gputok.structures.char_table import CharTable, Utf8Table, build_char_table, build_utf8_table
 from gputok.structures.tensors import table
 from gputok.unicode.charset import CODE_POINTS
 
@@ -44,8 +44,10 @@ class QuickCheck(NamedTuple):
     ascii_map: U8
     ascii_flags: U8
     lead_flags: U8  # By the low seven bits of any other byte.
+    char_flags: Utf8Table  # CHANGES or SENSITIVE, where the first byte leaves it open.
     maps_ascii: int  # Whether `ascii_map` changes any byte.
     checks_ascii: int  # Whether any ASCII character may change, apart from that.
+    passes_ascii: int  # Whether none does, wherever it stands and however it is marked.
     openings: int
     closings: int  # Whether the last character of each piece may change.
     changing_marks: int  # A character with one of these may change.
@@ -82,8 +84,8 @@ def build_quick_check(
         values[byte] |= (
             ord(text) if len(text) == 1 and text.isascii() else (ALWAYS_CHANGES << _TOLERANCE) | byte
         )
-    of_ascii = values[:0x80]
-    ascii_flags = np.where(of_ascii < 0, CHANGES, SENSITIVE * is_sensitive(of_ascii))
+    flags = np.where(values < 0, CHANGES, SENSITIVE * is_sensitive(values))
+    of_ascii, ascii_flags = values[:0x80], flags[:0x80]
     shares = np.add.reduceat(values < 0, _LEAD_STARTS, dtype=np.int32) / np.diff([*_LEAD_STARTS, CODE_POINTS])
     lead_flags = np.zeros(0x100, np.uint8)
     lead_flags[0xC2:0xF5] = np.where(
@@ -94,8 +96,10 @@ def build_quick_check(
         ascii_map=table(of_ascii & 0xFF, np.uint8),
         ascii_flags=table(ascii_flags | INFLUENTIAL * (((of_ascii >> _INFLUENCE) & TOP) > 0), np.uint8),
         lead_flags=table(lead_flags[0x80:], np.uint8),
+        char_flags=build_utf8_table(flags),
         maps_ascii=bool((of_ascii & 0xFF != np.arange(0x80)).any()),
         checks_ascii=bool(ascii_flags.any()),
+        passes_ascii=not (ascii_flags.any() or openings or closings or changing_marks),
         openings=openings,
         closings=closings,
         changing_marks=changing_marks,

@@ -36,9 +36,8 @@ from gputok.runtime.language import (
     without_lowest_bit,
     wrapping_add,
 )
-from gputok.stages import utf8
 from gputok.stages.stream import SKIP, START, Stream
-from gputok.structures.char_table import CharTable, build_char_table, membership
+from gputok.structures.char_table import Utf8Table, build_utf8_table, membership
 from gputok.structures.key_index import MISSING
 from gputok.structures.tensors import table
 from gputok.structures.trie import Trie, build_trie
@@ -103,7 +102,7 @@ class _Block(NamedTuple):
 
 class MaskSplitter(NamedTuple):
     ascii_classes: U8
-    classes: CharTable
+    classes: Utf8Table
     contractions: Trie
     contractions_are_suffixes: int
     digits: int
@@ -136,10 +135,8 @@ class MaskSplitter(NamedTuple):
             leads = block_between(text, block, 0xC2, 0xF4) & low_bits(length - block)
             while leads:
                 at, leads = block + lowest_bit(leads), without_lowest_bit(leads)
-                code, size = utf8.decode(text, at)
-                classes[at] = classes[at + 1] = classes[at + size - 2] = classes[at + size - 1] = (
-                    self.classes.get(code)
-                )
+                kind, last = self.classes.at(text, at), at + 1 + (text[at] >= 0xE0) + (text[at] >= 0xF0)
+                classes[at] = classes[at + 1] = classes[last - 1] = classes[last] = kind
 
     @outlined
     def look_ahead(self, stream: Stream, classes: U8, notes: I64) -> None:
@@ -335,7 +332,7 @@ def build_mask_splitter(shape: Shape) -> MaskSplitter:
     assert isinstance(classes, np.ndarray)
     return MaskSplitter(
         ascii_classes=table(classes[:0x80], np.uint8),
-        classes=build_char_table(classes),
+        classes=build_utf8_table(classes),
         contractions=build_trie({spelling.encode(): 0 for spelling in shape.contractions}),
         contractions_are_suffixes=shape.contractions_are_suffixes,
         digits=shape.digits,

@@ -12,7 +12,7 @@ from gputok.backends.cpu.collector import Collector, Part
 from gputok.backends.cpu.deferred import Caches
 from gputok.backends.cpu.lone_row import MOST_CHARS, LoneRow
 from gputok.backends.cpu.long_pieces import new_long_pieces
-from gputok.backends.cpu.program import Launcher
+from gputok.backends.cpu.program import Launcher, run_rounds
 from gputok.backends.cpu.workspace import Workspace
 from gputok.backends.interface import Backend, Source
 from gputok.backends.layout import Matrix
@@ -31,54 +31,63 @@ from gputok.runtime.signature import Signature, flatten
 from gputok.stages.stream import INVALID_OFFSETS, INVALID_TEXT, OVERFLOW, Stream
 from gputok.structures.tensors import CPU
 
-# Characters in a chunk. On two EPYC cores with 1 MiB of L2 each, half this and twice were both slower.
-CHUNK_WEIGHT = 1 << 18
+CHUNK_WEIGHT = 1 << 18  # Characters.
 _SMALLEST_CHUNK = 1 << 14  # Less than this takes less time than waking a thread.
 _MOST_SPARE = 1 << 25  # Up to this, a long row gets space to double, so a normaliser seldom forces a rerun.
+_GROUP = 4  # Chunks that a thread takes at once while much is left, so that Python's share is small.
 _IDS, _PIECES = Mode(), Mode("pieces")
 
 
 def _usual_weight(mode: Mode) -> int:
-    """Origins take four times the space of their text, and should stay in the cache too."""
+    """Origins and positions take several times the space of their text."""
     return CHUNK_WEIGHT // 4 if mode.has_origins else CHUNK_WEIGHT
 
 
-class _Worker:
-    """What one thread has learnt, and the workspaces that it uses again and again."""
+def _most_weight(mode: Mode) -> int:
+    """Of a chunk of many rows. Only a run for ids goes in rounds, and so can take a group."""
+    return (_GROUP if mode.output == "ids" else 2) * _usual_weight(mode)
 
-    def __init__(self, pipeline: Pipeline, launcher: Launcher) -> None:
-        self._pipeline, self._launcher = pipeline, launcher
+
+class _Worker:
+    """The workspaces that one thread uses again and again."""
+
+    def __init__(self, new_workspace: Callable[[Mode, int, int], Workspace]) -> None:
+        self._new_workspace = new_workspace
         self._usual: dict[Mode, Workspace] = {}
-        self._caches: dict[int, Caches] = {}
         self.lone_row: LoneRow | None = None
 
     def usual(self, mode: Mode) -> Workspace:
-        """One for any chunk of up to twice the usual weight. Untouched pages cost nothing."""
+        """One for rows of up to twice the usual weight, and any group. Untouched pages cost nothing."""
         if mode not in self._usual:
-            most = 2 * _usual_weight(mode)
-            self._usual[mode] = self.new_workspace(mode, 4 * most + 1024, most)
+            weight = _usual_weight(mode)
+            capacity = 10 * weight  # A character has at most four bytes.
+            self._usual[mode] = self._new_workspace(mode, capacity, _most_weight(mode))
         return self._usual[mode]
-
-    def new_workspace(self, mode: Mode, capacity: int, rows: int) -> Workspace:
-        schedule = lower(self._pipeline, "cpu", mode)
-        if id(schedule.pieces) not in self._caches:
-            self._caches[id(schedule.pieces)] = Caches(schedule.pieces.copy(), new_long_pieces())
-        return Workspace(schedule, self._launcher, capacity, rows, self._caches[id(schedule.pieces)])
 
     def run(self, chunk: Chunk, request: Request, mode: Mode) -> Workspace:
         """Returns the workspace that holds the result."""
         rows = chunk.stop - chunk.first
-        if chunk.weight <= 2 * _usual_weight(mode):
+        if chunk.weight <= (_most_weight(mode) if rows > 1 else 2 * _usual_weight(mode)):
             space = self.usual(mode)
         else:
             size = most_bytes(chunk.rows, chunk.first, chunk.stop)
-            space = self.new_workspace(mode, capacity_for(max(size, min(2 * size, _MOST_SPARE))), rows)
+            capacity = capacity_for(max(size, min(2 * size, _MOST_SPARE)))
+            space = self._new_workspace(mode, capacity, rows)
         while status := space.run(chunk, request):
             if status != OVERFLOW:
                 raise BadText
-            size = most_bytes(chunk.rows, chunk.first, chunk.stop)
-            space = self.new_workspace(mode, grown(space.capacity, size), rows)
+            capacity = grown(space.capacity, most_bytes(chunk.rows, chunk.first, chunk.stop))
+            space = self._new_workspace(mode, capacity, rows)
         return space
+
+
+def _new_workspace(
+    pipeline: Pipeline, launcher: Launcher, caches: dict[int, Caches], mode: Mode, capacity: int, rows: int
+) -> Workspace:
+    schedule = lower(pipeline, "cpu", mode)
+    if (key := id(schedule.pieces)) not in caches:
+        caches.setdefault(key, Caches(schedule.pieces.copy(), new_long_pieces()))
+    return Workspace(schedule, launcher, capacity, rows, caches[key])
 
 
 class CpuBackend(Backend):
@@ -90,14 +99,16 @@ class CpuBackend(Backend):
         self.collator = CpuCollator(self._launcher)
         self.chunk_weight = CHUNK_WEIGHT
         self._idle: list[_Worker] = []
+        self._caches: dict[int, Caches] = {}  # By the piece table that they started from.
         self.schedule(_IDS)  # What cannot be run is refused at load.
 
     def schedule(self, mode: Mode) -> Schedule:
         return lower(self.pipeline, "cpu", mode)
 
     def kernels(self, mode: Mode) -> Iterator[tuple[Kernel, Signature]]:
-        space = _Worker(self.pipeline, self._launcher).new_workspace(mode, capacity_for(1), 1)
-        return ((kernel, flatten(arguments, [])) for kernel, arguments in space.program.steps)
+        space = _new_workspace(self.pipeline, self._launcher, self._caches, mode, capacity_for(1), 1)
+        steps = [*space.program.steps, (run_rounds, (0, 0, space.program.again))]
+        return ((kernel, flatten(arguments, [])) for kernel, arguments in steps)
 
     def source_of(self, text: Text) -> HostRows:
         return containers.host_rows(
@@ -124,7 +135,7 @@ class CpuBackend(Backend):
 
     def encode_in_parts(self, source: Source, request: Request, frame: Frame, dtype: torch.dtype) -> Joined:
         assert isinstance(source, HostRows)
-        chunks = self._divide(source, request, frame)
+        chunks = self._divide(source, request, frame, request.mode)
         frames = [chunk.own_frame(frame, self) for chunk in chunks]
         collector = Collector(self.collator, dtype, source.size, source.weight)
 
@@ -138,7 +149,7 @@ class CpuBackend(Backend):
 
     def split(self, rows: HostRows, take: Callable[[Stream, int], None]) -> None:
         """Gives `take` the pieces of each chunk, on any thread, and how many at the start to leave out."""
-        chunks = self._divide(rows, Request(), Frame())
+        chunks = self._divide(rows, Request(), Frame(), _PIECES)
         spare = [chunk.own_frame(Frame(), self).skip for chunk in chunks]
 
         def split_chunk(index: int) -> None:
@@ -168,16 +179,30 @@ class CpuBackend(Backend):
         matrix = self.collator.pad(Tokens(nothing.int(), nothing, nothing, rows), Frame(), padding)
         return matrix, torch.tensor([status], device=CPU)
 
-    def _divide(self, rows: HostRows, request: Request, frame: Frame) -> list[Chunk]:
-        even = rows.weight // (2 * threads.count()) + 1  # Small enough that each thread gets a few.
-        weight = min(max(even, _SMALLEST_CHUNK), _usual_weight(request.mode), self.chunk_weight)
-        return list(divide(self, rows, weight, request, frame))
+    def _divide(self, rows: HostRows, request: Request, frame: Frame, mode: Mode) -> list[Chunk]:
+        """Each thread gets a few chunks, and the last ones are small, so that all finish together."""
+        shares = 2 * threads.count()
+        weight = min(max(rows.weight // shares + 1, _SMALLEST_CHUNK), _usual_weight(mode), self.chunk_weight)
+        chunks: list[Chunk] = []
+        left, most = rows.weight, _most_weight(mode) if weight == _usual_weight(mode) else 0
+        for chunk in divide(self, rows, weight, request, frame):
+            last = chunks[-1] if chunks else None
+            if (
+                last
+                and last.rows is chunk.rows is rows
+                and last.weight + chunk.weight <= min(left // shares, most)
+            ):
+                chunks[-1] = Chunk(rows, last.first, chunk.stop, last.weight + chunk.weight)
+            else:
+                left -= last.weight if last else 0
+                chunks.append(chunk)
+        return chunks
 
     def _take_worker(self) -> _Worker:
         try:
             return self._idle.pop()
         except IndexError:
-            return _Worker(self.pipeline, self._launcher)
+            return _Worker(functools.partial(_new_workspace, self.pipeline, self._launcher, self._caches))
 
     def _encode_chunk(self, chunk: Chunk, request: Request) -> Tokens:
         worker, mode = self._take_worker(), request.mode

@@ -6,7 +6,7 @@ import numpy as np
 
 from gputok.backends.cpu.deferred import Caches, Output
 from gputok.backends.cpu.encode import add_model, new_output
-from gputok.backends.cpu.load import stream_of
+from gputok.backends.cpu.load import CALL_WORDS, stream_of
 from gputok.backends.cpu.long_pieces import new_long_pieces
 from gputok.backends.cpu.program import Launcher, Program
 from gputok.backends.cpu.trace import normalize_all
@@ -29,9 +29,11 @@ def compile_spec(spec: Spec, like: Pipeline | None = None) -> Pipeline:
 def _fill_pieces(model: BuiltModel, added: AddedTokens, whole_first: bool) -> tuple[BuiltModel, PieceTable]:
     """Fills the piece table by running the model on the text of each of its own tokens.
 
-    With `whole_first`, a BPE model also learns which tokens merging does not reach.
+    A token that ends or starts inside a character is never a whole piece. With `whole_first`,
+    a BPE model also learns which tokens merging does not reach.
     """
-    texts = sorted(model.pieces, key=model.pieces.__getitem__, reverse=True)  # Common ones last.
+    whole = (text for text in model.pieces if text.isascii() or text.decode(errors="ignore").encode() == text)
+    texts = sorted(whole, key=model.pieces.__getitem__, reverse=True)  # Common ones last.
     if whole_first:
         output = _encode(model, added, new_piece_table(1), texts)
         offsets, ids = output.offsets.numpy(), output.ids.numpy()
@@ -42,13 +44,15 @@ def _fill_pieces(model: BuiltModel, added: AddedTokens, whole_first: bool) -> tu
         model = model._replace(tables=model.tables._replace(unreachable=unreachable))
     pieces = new_piece_table(max(min(8 * len(texts), _MOST_LINES), len(texts) // 2))
     _encode(model, added, pieces, [text for text in texts if len(text) <= MAX_BYTES])
-    return model._replace(pieces={}), pieces
+    return model._replace(pieces={}), pieces.newest_first()
 
 
 def _encode(model: BuiltModel, added: AddedTokens, pieces: PieceTable, texts: Sequence[bytes]) -> Output:
     program = Program(Launcher())
     stream = stream_of(program, texts)
     output = new_output(program, stream.capacity, len(texts))
-    add_model(program, model.tables, added, Caches(pieces, new_long_pieces()), stream, output)
+    add_model(
+        program, model, added, Caches(pieces, new_long_pieces()), stream, output, program.settings(CALL_WORDS)
+    )
     program.link()()
     return output

@@ -1,9 +1,9 @@
 """Puts misses off, leaving gaps in the output; and later encodes them together, and closes the gaps."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gputok.backends.cpu.long_pieces import LongPieces, same_text
-from gputok.backends.cpu.misses import BASE, COUNT, ENTRY, FROM, GAP, MISS, SAME_AS, TO
+from gputok.backends.cpu.misses import BASE, COUNT, ENTRY, FROM, GAP, MISS, SAME_AS, TO, MissEncoder
 from gputok.models.model import Scratch
 from gputok.models.piece_table import MAX_BYTES, MAX_IDS, PieceTable
 from gputok.runtime.language import (
@@ -31,10 +31,11 @@ class Output(NamedTuple):
     ends: I32
     markers: I32
     has_ends: int
+    capacity: int
 
 
 class Caches(NamedTuple):
-    """What one thread has learnt."""
+    """What the threads have learnt. They all read and write the same tables."""
 
     short: PieceTable
     long: LongPieces
@@ -79,7 +80,7 @@ class Deferred(NamedTuple):
 
     @outlined
     def resolve(
-        self, count: int, model: Any, caches: Caches, stream: Stream, scratch: Scratch, has_ends: int
+        self, count: int, model: MissEncoder, caches: Caches, stream: Stream, scratch: Scratch, has_ends: int
     ) -> None:
         misses, text = self.misses, stream.text
         self.recall(count, caches.long, text, scratch, has_ends)

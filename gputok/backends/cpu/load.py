@@ -6,41 +6,56 @@ import numpy as np
 
 from gputok.backends.cpu.program import Program
 from gputok.backends.cpu.rewrite import LAGS
-from gputok.inputs.rows import ADDRESS, ENTRY
+from gputok.inputs.rows import ADDRESS, COUNT, ENTRY, WIDTH
 from gputok.inputs.transcode import write_row
 from gputok.runtime.kernel import Kernel
-from gputok.runtime.language import I64, host_memory, store_word
-from gputok.stages.stream import INVALID_TEXT, ORIGIN, ROW, ROW_BYTE, STATUS, TRUSTED, Stream, new_stream
+from gputok.runtime.language import BLOCK, I64, LANES, host_memory, store_lanes
+from gputok.stages.stream import (
+    INVALID_TEXT,
+    ORIGIN,
+    OVERFLOW,
+    ROW,
+    ROW_BYTE,
+    STATUS,
+    TRUSTED,
+    Stream,
+    new_stream,
+)
 from gputok.structures.tensors import ends_of
 
-# The words of a call: the address of the rows' table, which of them to load, and `HostRows.trust`.
-TABLE, FIRST_ROW, STOP_ROW, TRUST, CALL_WORDS = range(5)
+# The words of a call: the address of the rows' table, which of them are yet to be loaded, and
+# `HostRows.trust`. Then the tokens and the rows that are done, and the rows before the latest round.
+TABLE, FIRST_ROW, STOP_ROW, TRUST, TOKENS_DONE, ROWS_DONE, ROWS_BEFORE, CALL_WORDS = range(8)
 CURSOR, STATE_WORDS = LAGS + 1, LAGS + 2  # The last word of a run's state is for `RunningUnigram`.
 
 
 @Kernel
-def load_rows(item: int, call: I64, stream: Stream) -> None:
-    """The stream must have space for `most_bytes` of the rows."""
-    table, at = host_memory(call[TABLE], 8), 0
+def load_rows(item: int, call: I64, stream: Stream, enough: int) -> None:
+    """Loads the rows of one round: it stops after the row that brings it to `enough` bytes."""
+    table, row, at = host_memory(call[TABLE], 8), call[FIRST_ROW], 0
     stream.size[0] = 0
     for word in range(STATE_WORDS):
         stream.state[word] = 0
-    for row in range(call[FIRST_ROW], call[STOP_ROW]):
+    while row < call[STOP_ROW] and at < enough:
+        end = at + 1 + table[ENTRY * row + COUNT] * min(max(table[ENTRY * row + WIDTH] + 1, 1), 4)
+        if end >= stream.capacity:
+            stream.state[STATUS] = OVERFLOW
+            return
         stream.text[at] = ROW_BYTE
         end = write_row(table, row, stream.text, at + 1)
         if end < 0:
             stream.state[STATUS] = INVALID_TEXT
             return
-        store_word(stream.marks, at, ROW | ORIGIN << 8)
-        for block in range(at + 8, end, 64):
-            for k in range(0, 64, 8):
-                store_word(stream.marks, block + k, 0)
+        for block in range(at, end + 1, BLOCK):
+            store_lanes(stream.marks, block, 0)
+            store_lanes(stream.marks, block + LANES, 0)
+        stream.marks[at], stream.marks[at + 1] = ROW, ORIGIN
         if call[TRUST]:
             flags = host_memory(table[ENTRY * row + ADDRESS] + call[TRUST], 1)
             for k in range(end - at - 1):
                 stream.marks[at + 1 + k] |= TRUSTED * (flags[k] != 0)
-        at = end
-    stream.text[at], stream.marks[at], stream.size[0] = ROW_BYTE, ROW, at + 1
+        row, at = row + 1, end
+    stream.text[at], stream.marks[at], stream.size[0], call[FIRST_ROW] = ROW_BYTE, ROW, at + 1, row
     for k in range(at + 1 if stream.has_origins else 0):
         stream.origin[k] = k
 

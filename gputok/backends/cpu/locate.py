@@ -1,8 +1,9 @@
 """Locates a run's tokens on the CPU, once the model has written their ids and ends."""
 
 from gputok.backends.cpu.deferred import Output
+from gputok.backends.cpu.load import ROWS_BEFORE, ROWS_DONE
 from gputok.runtime.kernel import Kernel
-from gputok.runtime.language import BLOCK, block_between, block_has, count_bits, low_bits
+from gputok.runtime.language import BLOCK, I64, block_between, block_has, count_bits, low_bits
 from gputok.stages.positions import BitIndex, Locator, Positions, word_starts
 from gputok.stages.stream import EVENT, SKIP, START, Stream
 
@@ -29,13 +30,11 @@ def index_words(item: int, stream: Stream, index: BitIndex) -> None:
 
 
 @Kernel
-def locate_tokens(item: int, locator: Locator, output: Output, found: Positions) -> None:
-    row = 0
-    while locator.stream.length() and output.markers[row] + 1 < locator.stream.length():
+def locate_tokens(item: int, locator: Locator, output: Output, found: Positions, call: I64) -> None:
+    for row in range(call[ROWS_BEFORE], call[ROWS_DONE] if locator.stream.length() else 0):
         low = last_end = output.markers[row]
         before = locator.counts_before(low)
         for index in range(output.offsets[row], output.offsets[row + 1]):
             end = output.ends[index]
             low, last_end = low if end == last_end else last_end, end
             locator.locate(found, index, output.ids[index], low, end, before)
-        row += 1

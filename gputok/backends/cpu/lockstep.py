@@ -5,7 +5,7 @@ all its pieces a merge at a time, and does each round's lookups in one loop, whe
 Each piece has a row of cells for that. A longer one goes through it in windows: see windows.py.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -17,6 +17,7 @@ from gputok.backends.cpu.misses import (
     MOST_MISSES,
     SAME_AS,
     TO,
+    MissEncoder,
     OneByOne,
     share_tokens,
 )
@@ -24,7 +25,7 @@ from gputok.backends.cpu.program import Program
 from gputok.backends.cpu.windows import FAILED, WINDOW, merge_in_windows
 from gputok.models.bpe import Bpe, ByteAlphabet
 from gputok.models.merging import LANE_BITS, NO_MERGE, SHORT
-from gputok.models.model import Scratch, new_scratch
+from gputok.models.model import BuiltModel, Scratch, Symbolizer, new_scratch
 from gputok.runtime.language import (
     I32,
     I64,
@@ -54,6 +55,7 @@ _MARGIN = 10  # Tokens that end so few symbols from a window's end are not kept.
 
 class Lockstep(NamedTuple):
     bpe: Bpe
+    symbolizer: Symbolizer
     tokens: I32  # [miss, LOCAL_INTS]: a token lies in the cell of its first symbol.
     keys: I32  # Likewise, as in `Merges.merge_short`; and so is `merged`.
     merged: I32
@@ -104,7 +106,7 @@ class Lockstep(NamedTuple):
             elif stop - start > WINDOW:
                 misses[miss + COUNT] = self.encode_alone(text, start, stop, scratch, base)
             else:
-                symbols = self.bpe.alphabet.to_symbols(text, start, stop, scratch, base)
+                symbols = self.symbolizer.to_symbols(text, start, stop, scratch, base)
                 self.progress[state + _SYMBOLS] = symbols
                 self.progress[state + _AT] = self.progress[state + _DONE] = 0
                 self.waiting[waiting] = number
@@ -117,15 +119,16 @@ class Lockstep(NamedTuple):
         miss, row, at = MISS * number, LOCAL_INTS * number, self.progress[_PROGRESS * number + _AT]
         symbols, start = self.progress[_PROGRESS * number + _SYMBOLS], misses[miss + FROM]
         size, first = min(symbols - at, SHORT), misses[miss + BASE] + at
-        by_bytes = self.has_byte_pairs and symbols == misses[miss + TO] - start
+        end = scratch.ends[first - at + self.progress[_PROGRESS * number + _DONE] - 1] if at else start
         for k in range(LOCAL_INTS):
             self.keys[row + k] = _NO_KEY
         self.alive[number], self.tokens[row] = low_bits(size + 1), scratch.ids[first]
         for k in range(size - 1):
             left = scratch.ids[first + k]
             right = self.tokens[row + k + 1] = scratch.ids[first + k + 1]
-            if by_bytes:
-                result = self.byte_pair(load_word(text, start + at + k) & 0xFFFF, left, right)
+            start, end = end, scratch.ends[first + k]
+            if self.has_byte_pairs and scratch.ends[first + k + 1] == start + 2:
+                result = self.byte_pair(load_word(text, start) & 0xFFFF, left, right)
                 self.keys[row + k], self.merged[row + k] = result >> 32 << LANE_BITS | k, result
             else:
                 lookups = self.ask(lookups, left, right, row + k)
@@ -213,7 +216,7 @@ class Lockstep(NamedTuple):
         """For a very long piece, or one whose tokens are too long for a row's windows."""
         bpe, count, attempts = self.bpe, FAILED, 0
         while count == FAILED:
-            count, attempts = bpe.alphabet.to_symbols(text, start, stop, scratch, base), attempts + 1
+            count, attempts = self.symbolizer.to_symbols(text, start, stop, scratch, base), attempts + 1
             if count > WINDOW and attempts == 1:
                 count = merge_in_windows(bpe.merges, self.window, scratch, base, count)
             elif count > 1:
@@ -221,12 +224,14 @@ class Lockstep(NamedTuple):
         return bpe.alphabet.finish(text, start, scratch, base, count)
 
 
-def miss_encoder(program: Program, model: Any) -> OneByOne | Lockstep:
+def miss_encoder(program: Program, built: BuiltModel) -> MissEncoder:
+    model = built.tables
     if not isinstance(model, Bpe):
         return OneByOne(model)
     cells, by_bytes = MOST_MISSES * LOCAL_INTS, _has_byte_symbols(model)
     return Lockstep(
         bpe=model,
+        symbolizer=built.whole_chars or model.alphabet,
         tokens=program.buffer(cells, torch.int32),
         keys=program.buffer(cells, torch.int32),
         merged=program.buffer(cells, torch.int32),

@@ -1,8 +1,9 @@
-"""A CPU thread's cache of the pieces that are too long for its piece table, or have too many ids.
+"""The CPU's cache of the pieces that are too long for the piece table, or have too many ids.
 
-entry:  | size, count | the piece's bytes, in whole words | its tokens |        128 bytes
+entry:  | version, size, count | the piece's bytes, in whole words | its tokens |        128 bytes
 
-A token is its id, with where it ends in the piece in its top byte.
+A token is its id, with where it ends in the piece in its top byte. Threads share the cache as
+they share the piece table, by the version.
 """
 
 from typing import NamedTuple
@@ -12,11 +13,16 @@ from gputok.runtime.language import (
     I32,
     I64,
     U8,
+    compare_exchange,
     device,
+    load_fence,
+    load_shared,
     load_word,
     low_bits,
     prefetch,
     shift_right,
+    store_fence,
+    store_shared,
     store_word,
     wrapping_add,
     wrapping_mul,
@@ -27,6 +33,7 @@ _ENTRY = 16  # Words.
 _BITS = 15
 MAX_LONG_BYTES = 8 * (_ENTRY - 2)
 _HALVES, _END = 0x1_0000_0001, 24
+_SIZE, _WRITING = 32, 1 << 40  # In the first word: the size's place, and the version's lowest bit.
 _IDS, _ENDS = 0xFFFFFF * _HALVES, 0x7F * _HALVES
 
 
@@ -71,35 +78,47 @@ class LongPieces(NamedTuple):
 
         Returns their count, or 0.
         """
-        header = self.entries[entry]
-        if header >> 32 != stop - start:
+        first, header = entry, load_shared(self.entries, entry)
+        if (header >> _SIZE) & 0xFF != stop - start:
             return 0
+        load_fence()
         differences, count = 0, header & 0xFF
         for at in range(start, stop, 8):
             entry += 1
-            differences |= self.entries[entry] ^ _word(text, at, stop)
+            differences |= load_shared(self.entries, entry) ^ _word(text, at, stop)
         if differences:
             return 0
         for k in range(0, count, 2):
             entry += 1
-            store_word(ids, out + k, self.entries[entry] & _IDS)
+            tokens = load_shared(self.entries, entry)
+            store_word(ids, out + k, tokens & _IDS)
             if keep:
-                store_word(ends, out + k, ((self.entries[entry] >> _END) & _ENDS) + start * _HALVES)
-        return count
+                store_word(ends, out + k, ((tokens >> _END) & _ENDS) + start * _HALVES)
+        load_fence()
+        return count * (load_shared(self.entries, first) == header)
 
     @device
     def remember(
         self, entry: int, text: U8, start: int, stop: int, scratch: Scratch, base: int, count: int
     ) -> None:
-        if ((stop - start + 7) >> 3) + ((count + 1) >> 1) < _ENTRY:
-            self.entries[entry] = ((stop - start) << 32) | count
+        first, old = entry, load_shared(self.entries, entry)
+        fits, version = (
+            ((stop - start + 7) >> 3) + ((count + 1) >> 1) < _ENTRY,
+            wrapping_add(old & -_WRITING, _WRITING),
+        )
+        if fits and not old & _WRITING and compare_exchange(self.entries, first, old, version):
+            store_fence()
             for at in range(start, stop, 8):
                 entry += 1
-                self.entries[entry] = _word(text, at, stop)
+                store_shared(self.entries, entry, _word(text, at, stop))
             for k in range(base, base + count, 2):
                 entry += 1
                 ends = wrapping_add(load_word(scratch.ends, k), -start * _HALVES) & _ENDS
-                self.entries[entry] = (load_word(scratch.ids, k) & _IDS) | (ends << _END)
+                store_shared(self.entries, entry, (load_word(scratch.ids, k) & _IDS) | (ends << _END))
+            store_fence()
+            store_shared(
+                self.entries, first, wrapping_add(version, _WRITING) | ((stop - start) << _SIZE) | count
+            )
 
 
 def new_long_pieces() -> LongPieces:

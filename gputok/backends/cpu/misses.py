@@ -1,9 +1,6 @@
-"""The pieces that a CPU thread's caches lack. They are put off, and then encoded many at a time:
+"""The pieces that the CPU's caches lack. They are put off, and then encoded many at a time."""
 
-encode_all(stream, misses, count, scratch)
-"""
-
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from gputok.models.model import Model, Scratch
 from gputok.runtime.language import I64, device, outlined
@@ -14,6 +11,11 @@ MOST_MISSES = 64
 # A miss: its piece; its cells in `scratch`; the count of its tokens, which is 0 until it is encoded; its
 # gap in the output; its entry in the long cache; and an earlier miss with the same text, or MISSING.
 FROM, TO, BASE, COUNT, GAP, ENTRY, SAME_AS, MISS = range(8)
+
+
+class MissEncoder(Protocol):
+    def encode_all(self, stream: Stream, misses: I64, count: int, scratch: Scratch) -> None:
+        """Gives a COUNT to each of so many misses that has none yet."""
 
 
 @device

@@ -3,8 +3,10 @@
 That takes three tight loops: find their edges; hash them and prefetch their lines; then probe.
 """
 
+import functools
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from gputok.backends.cpu.deferred import Output
@@ -22,38 +24,16 @@ from gputok.runtime.language import (
     lowest_bit,
     outlined,
     prefetch,
+    store_widened,
     store_word,
     without_lowest_bit,
 )
 from gputok.stages.stream import EVENT, SKIP, START
+from gputok.structures.tensors import table
 
 _BATCH = 256
-_BITS_AT_ONCE = 10
 _LOW, _HIGH, _LINE, _PROBE = range(4)  # A piece's key, and its line.
 _CAPACITY = _BATCH + 2 * BLOCK
-
-
-@device
-def _list_bits(places: I32, at: int, block: int, bits: int) -> int:
-    """Several at a time, wanted or not, so that the branch is predictable."""
-    stop = at + count_bits(bits)
-    while at < stop:
-        for k in range(_BITS_AT_ONCE):
-            places[at + k], bits = block + lowest_bit(bits), without_lowest_bit(bits)
-        at += _BITS_AT_ONCE
-    return stop
-
-
-@device
-def _list_bits_twice(places: I32, others: I32, at: int, block: int, bits: int) -> int:
-    """Like `_list_bits`, and each also goes one cell earlier in `others`."""
-    stop = at + count_bits(bits)
-    while at < stop:
-        for k in range(_BITS_AT_ONCE):
-            places[at + k] = others[at + k - 1] = block + lowest_bit(bits)
-            bits = without_lowest_bit(bits)
-        at += _BITS_AT_ONCE
-    return stop
 
 
 class Pending(NamedTuple):
@@ -63,6 +43,27 @@ class Pending(NamedTuple):
     ends: I32
     events: I32  # Their places in `starts`.
     probes: I64  # [piece, _PROBE]
+    bit_places: I64  # By a byte's value: the places of its set bits, a byte each.
+
+    @device
+    def list_bits(self, places: I32, at: int, block: int, bits: int) -> int:
+        """Eight cells for every eight bits, wanted or not, so that there is no branch."""
+        for shift in range(0, BLOCK, 8):
+            byte = (bits >> shift) & 0xFF
+            store_widened(places, at, self.bit_places[byte], block + shift)
+            at += count_bits(byte)
+        return at
+
+    @device
+    def list_bits_twice(self, at: int, block: int, bits: int) -> int:
+        """Each goes into `starts`, and one cell earlier into `ends`."""
+        for shift in range(0, BLOCK, 8):
+            byte = (bits >> shift) & 0xFF
+            places = self.bit_places[byte]
+            store_widened(self.starts, at, places, block + shift)
+            store_widened(self.ends, at - 1, places, block + shift)
+            at += count_bits(byte)
+        return at
 
     @outlined
     def find_pieces(self, marks: U8, block: int, length: int, begun: int) -> tuple[int, int, int, int]:
@@ -79,11 +80,11 @@ class Pending(NamedTuple):
                 self.events[events] = begun + count_bits(starts & low_bits(lowest_bit(happen)))
                 events, happen = events + 1, without_lowest_bit(happen)
             if starts == ends and begun == ended + 1:  # Each piece ends where the next starts.
-                begun = _list_bits_twice(self.starts, self.ends, begun, block, starts)
+                begun = self.list_bits_twice(begun, block, starts)
                 ended = begun - 1
             else:
-                begun = _list_bits(self.starts, begun, block, starts)
-                ended = _list_bits(self.ends, ended, block, ends)
+                begun = self.list_bits(self.starts, begun, block, starts)
+                ended = self.list_bits(self.ends, ended, block, ends)
             block += BLOCK
         return block, begun, ended, events
 
@@ -118,6 +119,12 @@ class Pending(NamedTuple):
         return at, out
 
 
+@functools.cache
+def _bit_places() -> torch.Tensor:
+    places = (bytes(bit for bit in range(8) if (byte >> bit) & 1) for byte in range(0x100))
+    return table([int.from_bytes(each, "little") for each in places], np.int64)
+
+
 def new_pending(program: Program) -> Pending:
     starts, ends, events = (program.buffer(_CAPACITY, torch.int32) for _ in range(3))
-    return Pending(starts, ends, events, program.buffer(_PROBE * _CAPACITY, torch.int64))
+    return Pending(starts, ends, events, program.buffer(_PROBE * _CAPACITY, torch.int64), _bit_places())

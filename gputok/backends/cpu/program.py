@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 from gputok.runtime import threads
+from gputok.runtime.host import HostFunction
 from gputok.runtime.kernel import Kernel
+from gputok.runtime.language import I64, call_kernel
 from gputok.runtime.signature import NEXT_BLOCK, NEXT_FUNCTION, flatten
 from gputok.structures.tensors import CPU, on_huge_pages
 
-Step = tuple[Kernel, tuple[Any, ...]]  # A kernel and its arguments.
+Launch = tuple[Kernel, tuple[Any, ...]]  # A kernel and its arguments.
 
 
 class Launcher:
@@ -29,22 +31,38 @@ class Launcher:
         call = kernel.on_host(flatten(arguments, words)).call
         threads.for_each(items, lambda k: call(array("q", [k, k + 1, *words]).tobytes()))
 
-    def link(self, steps: Sequence[Step], scratch: Sequence[torch.Tensor]) -> Callable[[], None]:
-        """A function that runs the steps in order. They expect nothing of what `scratch` holds."""
-        return _Chain(steps).run if steps else lambda: None
+    def link(
+        self, steps: Sequence[Launch], scratch: Sequence[torch.Tensor], again: torch.Tensor
+    ) -> Callable[[], None]:
+        """A function that runs the steps in order, and again for as long as they leave `again[0]` set.
+
+        They expect nothing of what `scratch` holds when it is called.
+        """
+        return _Chain(steps, again).run if steps else lambda: None
+
+
+@Kernel
+def run_rounds(item: int, function: int, block: int, again: I64) -> None:
+    call_kernel(function, block)
+    while again[0]:
+        call_kernel(function, block)
+
+
+def _bound(kernel: Kernel, arguments: tuple[Any, ...]) -> tuple[HostFunction, array]:
+    words = [0, 1, 0, 0, 0]
+    return kernel.on_host(flatten(arguments, words)), array("q", words)
 
 
 class _Chain:
     """Each kernel's block of arguments names the next kernel, which it calls when it is done."""
 
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self._links = []
-        for kernel, arguments in steps:
-            words = [0, 1, 0, 0, 0]
-            self._links.append((kernel.on_host(flatten(arguments, words)), array("q", words)))
+    def __init__(self, steps: Sequence[Launch], again: torch.Tensor) -> None:
+        self._links = [_bound(*step) for step in steps]
         for (_, block), (function, following) in pairwise(self._links):
             block[NEXT_FUNCTION], block[NEXT_BLOCK] = function.address, following.buffer_info()[0]
-        self._call, self._address = self._links[0][0].call, self._links[0][1].buffer_info()[0]
+        function, block = self._links[0]
+        loop, self._block = _bound(run_rounds, (function.address, block.buffer_info()[0], again))
+        self._call, self._address = loop.call, self._block.buffer_info()[0]
 
     def run(self) -> None:
         self._call(self._address)
@@ -55,9 +73,10 @@ class Program:
 
     def __init__(self, launcher: Launcher, huge_pages: bool = False) -> None:
         self._launcher, self._huge_pages = launcher, huge_pages
-        self.steps: list[Step] = []
+        self.steps: list[Launch] = []
         self._scratch: list[torch.Tensor] = []
         self._shared: dict[tuple[str, int], torch.Tensor] = {}
+        self.again = self.settings(1)  # A kernel sets it to have all the steps run once more.
 
     def buffer(self, count: int, dtype: torch.dtype) -> torch.Tensor:
         """Scratch memory, which holds nothing of use when a run starts."""
@@ -84,4 +103,4 @@ class Program:
 
     def link(self) -> Callable[[], None]:
         """A function that runs the program, for as long as the program lives."""
-        return self._launcher.link(self.steps, self._scratch)
+        return self._launcher.link(self.steps, self._scratch, self.again)

@@ -34,7 +34,6 @@ from gputok.stages.quick_check import (
     OPENINGS_BUT_SPACES,
     SENSITIVE,
     QuickCheck,
-    is_sensitive,
     may_change,
 )
 from gputok.stages.rewrite import Rule, is_restart, next_restart, run_rule
@@ -97,10 +96,10 @@ def _changes_in(check: QuickCheck, source: Stream, block: int) -> int:
         changes, sensitive = changes | (certain & others), sensitive & others & is_text
         while sensitive:
             lane, sensitive = lowest_bit(sensitive), without_lowest_bit(sensitive)
-            value = check.values.get(utf8.decode(text, block + lane)[0])
+            flags = check.char_flags.at(text, block + lane)
             changes, candidates = (
-                changes | (int(value < 0) << lane),
-                candidates | (int(is_sensitive(value)) << lane),
+                changes | ((flags & CHANGES) << lane),
+                candidates | ((flags // SENSITIVE) << lane),
             )
     candidates &= is_text & ~changes & ~openings
     while candidates:
@@ -134,17 +133,29 @@ def _copy(check: QuickCheck, source: Stream, at: int, stop: int, target: Stream,
 
 
 @Kernel
-def rewrite_stream(item: int, rule: Rule, check: QuickCheck, source: Stream, target: Stream) -> None:
+def rewrite_stream(
+    item: int, rule: Rule, check: QuickCheck, source: Stream, target: Stream, in_place: int
+) -> None:
+    """With `in_place`, only the text from the first change on goes to `target`, and is then copied back."""
     job, length, done, out = WordJob(source, target, target.capacity), source.length(), 0, 0
+    first = 0 if not in_place else length  # Where the text that is rewritten starts.
     for block in range(0, length, BLOCK):
-        changes = _changes_in(check, source, block) & ~low_bits(done - block) if done < block + BLOCK else 0
+        if (done >= block + BLOCK) | (check.passes_ascii and not block_has(source.text, block, 0x80)):
+            continue
+        changes = _changes_in(check, source, block) & ~low_bits(done - block)
         while changes:
             start = block + lowest_bit(changes)
             unchanged = ~(changes | block_between(source.text, block, 0x80, 0xBF)) & ~low_bits(start - block)
             stop = next_restart(rule, source, max(block + lowest_bit(unchanged), start + 1), length)
             while start > done and not is_restart(rule, source, start):
                 start -= 1
+            if start < first:
+                first = done = out = start
             out = _copy(check, source, done, start, target, out)
             done, out = run_rule(rule, job, start, stop, out)
             changes &= ~low_bits(done - block)
-    target.set_length(_copy(check, source, done, length, target, out))
+    if not in_place:
+        target.set_length(_copy(check, source, done, length, target, out))
+    elif first < length:
+        end = _copy(check, source, done, length, target, out)
+        source.set_length(_copy(check, target, first, end, source, first))

@@ -57,8 +57,8 @@ def add_stages(program: Program, stages: Iterable[Stage], stream: Stream, specia
                 program.add(index_words, stream, words)
             case Rewrite():
                 target = spare or new_stream(program.buffer, capacity, stream.state, bool(stream.has_origins))
-                program.add(rewrite_stream, work.rule, work.check, stream, target)
-                stream, spare = target, stream
+                program.add(rewrite_stream, work.rule, work.check, stream, target, work.in_place)
+                stream, spare = (stream, target) if work.in_place else (target, stream)
     return Staged(stream, extents, words)
 
 

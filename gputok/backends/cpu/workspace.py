@@ -5,7 +5,17 @@ import torch
 from gputok.backends.chunks import Chunk
 from gputok.backends.cpu.deferred import Caches
 from gputok.backends.cpu.encode import add_model, new_output
-from gputok.backends.cpu.load import CALL_WORDS, FIRST_ROW, STATE_WORDS, STOP_ROW, TABLE, TRUST, load_rows
+from gputok.backends.cpu.load import (
+    CALL_WORDS,
+    FIRST_ROW,
+    ROWS_DONE,
+    STATE_WORDS,
+    STOP_ROW,
+    TABLE,
+    TOKENS_DONE,
+    TRUST,
+    load_rows,
+)
 from gputok.backends.cpu.locate import index_chars, locate_tokens
 from gputok.backends.cpu.misses import Uncached
 from gputok.backends.cpu.program import Launcher, Program
@@ -23,6 +33,8 @@ from gputok.stages.stream import STATUS, new_stream
 
 # A workspace this large serves one long row, and page faults would take much of its time.
 _HUGE_PAGES_FROM = 3 << 20
+# Rows go through all the stages so many bytes at a time, which stay in the core's own cache.
+_ROUND_BYTES = 1 << 15
 
 
 class Workspace:
@@ -38,7 +50,7 @@ class Workspace:
         )
         self._state, self._specials, self._call = (words.numpy().data for words in (state, specials, call))
         loaded = new_stream(program.buffer, capacity, state, mode.has_origins)
-        program.add(load_rows, call, loaded)
+        program.add(load_rows, call, loaded, _ROUND_BYTES if mode.output == "ids" else capacity)
         if mode.positions:
             chars = new_bit_index(program.buffer, capacity)
             program.add(index_chars, loaded, chars)
@@ -46,11 +58,12 @@ class Workspace:
         if mode.output != "pieces":
             self.output = new_output(program, capacity, rows, mode.positions)
             self.row_ends = self.output.offsets[1:]
-            add_model(program, self._model(caches), schedule.added, caches, self.stream, self.output)
+            model = schedule.model._replace(tables=self._model(caches))
+            add_model(program, model, schedule.added, caches, self.stream, self.output, call)
         if words and schedule.blanks:
             self.positions = new_positions(program.buffer, capacity, schedule.blanks)
             locator = Locator(self.stream, chars, words, extents.cells, schedule.added, schedule.blanks)
-            program.add(locate_tokens, locator, self.output, self.positions)
+            program.add(locate_tokens, locator, self.output, self.positions, call)
         self._run = program.link()
 
     def _model(self, caches: Caches) -> Model:
@@ -79,6 +92,7 @@ class Workspace:
         """`table` is the address of a table of host rows."""
         call = self._call
         call[TABLE], call[FIRST_ROW], call[STOP_ROW], call[TRUST] = table, first, stop, trust
+        call[TOKENS_DONE] = call[ROWS_DONE] = 0
         self._specials[0] = specials
         self._run()
         return self._state[STATUS]
