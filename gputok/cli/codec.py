@@ -3,12 +3,18 @@
 import json
 import re
 import sys
+from enum import Enum
 from typing import Annotated
 
 import typer
 
 from gputok.cli.common import DeviceOption, TokenizerOption, coloured, input_lines, load
 from gputok.errors import InvalidValueError
+
+
+class UnknownIds(Enum):
+    refuse = "raise"
+    skip = "skip"
 
 
 def encode(
@@ -44,13 +50,15 @@ def decode(
     tokenizer: TokenizerOption = None,
     device: DeviceOption = None,
     skip_special_tokens: bool = False,
-    unknown_ids: Annotated[str, typer.Option(metavar="raise|skip", help="For ids out of range.")] = "raise",
+    unknown_ids: Annotated[UnknownIds, typer.Option(help="For ids out of range.")] = UnknownIds.refuse,
 ) -> None:
     """Turn ids back into text."""
     tok = load(tokenizer, device)
     for lines in [[" ".join(ids)]] if ids else input_lines():
         rows = list(map(_parse_ids, lines))
-        for text in tok.batch_decode(rows, skip_special_tokens=skip_special_tokens, unknown_ids=unknown_ids):
+        for text in tok.batch_decode(
+            rows, skip_special_tokens=skip_special_tokens, unknown_ids=unknown_ids.value
+        ):
             sys.stdout.buffer.write(text.encode() + b"\n")
         sys.stdout.flush()
 

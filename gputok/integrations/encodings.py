@@ -166,15 +166,15 @@ class Encodings(list[Any]):
     def _make(self, sample: int) -> None:
         """Fills in the rows of one text."""
         call, source = self._call, self._source
-        sides = [
+        sides: list[Any] = [
             source.whole_text(texts[sample], ragged, sample, type_id)
             for type_id, (texts, ragged) in enumerate(self._whole_texts)
         ]
         if source.original and None in sides:
             encoding = source.original(call, sample)
         else:
-            add_special_tokens = call.options.add_special_tokens
-            encoding = self._post_processor.post_process(*sides, add_special_tokens=add_special_tokens)
+            text, pair = (*sides, None)[:2]
+            encoding = self._post_processor.post_process(text, pair, call.options.add_special_tokens)
         if call.filling:
             encoding.pad(self._least, **call.filling._asdict())
         first, stop = bisect.bisect_left(self._samples, sample), bisect.bisect_right(self._samples, sample)

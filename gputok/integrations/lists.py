@@ -26,7 +26,7 @@ def int_rows(values: np.ndarray, spans: Iterable[Span]) -> list[list[int]]:
         objects = np.where(values < 0, None, values)  # type: ignore[call-overload]
     else:
         addresses = _shared_ints(1 << highest.bit_length())[0].take(values)
-        objects = np.asarray((ctypes.py_object * len(values)).from_buffer(addresses))
+        objects = np.asarray((ctypes.py_object * len(values)).from_buffer(addresses.data))
     return [objects[start:end].tolist() for start, end in spans]
 
 

@@ -1,20 +1,50 @@
 import gzip
 import json
+import re
 import subprocess
 import sys
 
 import pytest
+import typer
 from typer.testing import CliRunner
 
 from gputok import GputokError, Tokenizer
 from gputok.cli import app
 from tests import trained
 from tests.formats.test_hf_version2 import gpt2
+from tests.processes import run_python
 from tests.texts import TRICKY, sentences
 
 
 def run(*arguments, **options):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, **options)
+
+
+@pytest.mark.parametrize("command", typer.main.get_command(app).commands.values(), ids=lambda each: each.name)
+def test_help_shows_whole_flags_at_80_columns(command):
+    shown = run(command.name, "--help", env={"COLUMNS": "80"}).stdout
+    flags = {flag for option in command.params for flag in (*option.opts, *option.secondary_opts)}
+    assert {flag for flag in flags if flag[0] == "-"} <= set(re.split(r"[\s,]+", shown))
+
+
+_SLOW_IMPORTS = """
+import contextlib, sys
+from gputok.cli import main
+for arguments in (["--help"], ["corpus", "--help"], ["corpus"], ["encode", "--no-such-flag"]):
+    sys.argv[1:] = arguments
+    with contextlib.suppress(SystemExit):
+        main()
+print(sorted({"torch", "numpy", "llvmlite", "rich"} & set(sys.modules)))
+"""
+
+
+def test_help_and_usage_errors_import_nothing_slow():
+    assert run_python(_SLOW_IMPORTS).splitlines()[-1] == "[]"
+
+
+def test_a_repeated_field_is_refused():
+    result = run("verify", "a.jsonl", "--field", "title", "--field=body")
+    assert (result.exit_code, "only once" in result.output) == (2, True)
 
 
 def test_encode_pipes_into_decode():

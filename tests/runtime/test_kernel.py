@@ -9,14 +9,15 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import llvmlite.binding as llvm
 import pytest
 import torch
 
 from gputok import Text
 from gputok.backends.cpu import collector
-from gputok.runtime import host, kernel, signature
+from gputok.runtime import compiler, host, kernel, signature
 from gputok.runtime.kernel import KERNELS, Kernel
-from gputok.runtime.language import device, load_word
+from gputok.runtime.language import LANES, device, load_lanes, load_word, store_lanes, translate
 from gputok.stages import utf8
 from tests import trained
 from tests.helpers import on
@@ -96,6 +97,33 @@ def test_portable_code_serves_only_a_processor_that_can_run_it(folder, monkeypat
         monkeypatch.setattr(host, "processor", lambda: host.Processor(triple, "generic", "-avx2"))
         assert added() == 41
         assert len(list(folder.iterdir())) == 3
+
+
+def translated(item, table, text):
+    store_lanes(text, 0, translate(table, load_lanes(text, 0)))
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction"),
+    [
+        (host.Processor("aarch64-unknown-linux-gnu", "generic", ""), "tbx"),
+        (host.Processor("x86_64-unknown-linux-gnu", "x86-64-v3", "+avx2"), "vpshufb"),
+    ],
+)
+def test_vectors_follow_the_target_and_not_this_machine(target, instruction, monkeypatch):
+    """tools/aarch64.sh runs what is compiled for ARM."""
+    monkeypatch.setattr(llvm.TargetMachine, "emit_object", llvm.TargetMachine.emit_assembly)
+    assert instruction in compiler.machine_code(
+        device(translated), (tuple, torch.uint8, torch.uint8), target, False
+    )
+
+
+def test_translate_reads_the_table_for_ascii_and_gives_0_for_the_rest():
+    table, kernel = torch.arange(255, 127, -1, dtype=torch.uint8), Kernel(translated)
+    text = torch.arange(256).byte()
+    for part in text.split(LANES):
+        kernel(table, part)
+    assert text.tolist() == table.tolist() + [0] * 128
 
 
 def test_the_cache_is_private_and_announced(folder, capsys):

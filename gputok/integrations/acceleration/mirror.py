@@ -62,16 +62,15 @@ class _FrozenBackend:
 
     def encode(self, call: TokenizerCall, sample: int) -> tokenizers.Encoding:
         """One text of a call, or one pair, without padding."""
-        texts, options = [side[sample] for side in call.rows[:2] if side], call.options
+        (texts, pairs, _), options = call.rows, call.options
         with _lock:
-            self._backend.encode_special_tokens = options.split_special_tokens
+            self._backend.encode_special_tokens = bool(options.split_special_tokens)
             self._backend.no_truncation()
             if call.truncating:
                 self._backend.enable_truncation(**call.truncating._asdict())
+            pair = pairs[sample] if pairs else None
             return self._backend.encode(
-                *texts,
-                is_pretokenized=options.is_split_into_words,
-                add_special_tokens=options.add_special_tokens,
+                texts[sample], pair, options.is_split_into_words, options.add_special_tokens
             )
 
     @functools.cached_property
@@ -113,4 +112,5 @@ def _lacks_unknown_token(model: tokenizers.models.Model, serialized: bytes) -> b
     """Whether the model raises on text that it has no token for. BPE without one drops that text."""
     if isinstance(model, tokenizers.models.Unigram):
         return b'"type":"Unigram","unk_id":null' in serialized  # The model has no attribute for it.
-    return model.unk_token is not None and model.token_to_id(model.unk_token) is None
+    unknown = getattr(model, "unk_token", None)
+    return unknown is not None and model.token_to_id(unknown) is None
