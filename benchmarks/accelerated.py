@@ -77,6 +77,17 @@ def to_whole_tensors(tokenizer: Any, texts: list[str]) -> Any:
     return tokenizer(texts, padding=True, return_tensors="pt")["input_ids"]
 
 
+def to_word_ids(tokenizer: Any, texts: list[str]) -> Any:
+    """fastokens has none."""
+    with contextlib.suppress(NotImplementedError):
+        return list(map(tokenizer(texts).word_ids, range(len(texts))))
+
+
+def to_offsets(tokenizer: Any, texts: list[str]) -> Any:
+    with contextlib.suppress(NotImplementedError):
+        return tokenizer(texts, return_offsets_mapping=True)["offset_mapping"]
+
+
 def dataset_of(texts: Iterable[str]) -> datasets.Dataset:
     return datasets.Dataset.from_dict({"text": list(texts)})
 
@@ -109,7 +120,7 @@ def median_times(tokenizers: dict[str, Any], task: Callable[..., Any], inputs: l
     }
 
 
-def rows_for(data: Path, name: str) -> Iterator[dict[str, Any]]:
+def rows_for(data: Path, name: str, only_lists: bool) -> Iterator[dict[str, Any]]:
     tokenizers = load_three(data, FOLDERS[name])
     warm, documents = corpus(data, "english")
     tokenizers["gputok"](warm)
@@ -123,13 +134,15 @@ def rows_for(data: Path, name: str) -> Iterator[dict[str, Any]]:
     listed = fresh()
     tasks = {
         "documents to lists, ms": (to_lists, listed, 1e3),
+        "documents to `word_ids()`, ms": (to_word_ids, fresh(), 1e3),
+        "documents to lists of offsets, ms": (to_offsets, fresh(), 1e3),
         "documents to padded tensors, ms": (to_whole_tensors, fresh(), 1e3),
         "the same, cut to 512 tokens, ms": (to_tensors, fresh(), 1e3),
         "`datasets.map` on the rest, ms": (mapped, [dataset_of(itertools.chain(*batches))], 1e3),
         "`batch_decode`, ms": (decoded, [to_lists(tokenizers["gputok"], batch) for batch in listed], 1e3),
         "one short string, µs": (to_lists, corpus(data, "chat")[1][:SHORT_CALLS], 1e6),
     }
-    for label, (task, inputs, unit) in tasks.items():
+    for label, (task, inputs, unit) in itertools.islice(tasks.items(), 1 if only_lists else None):
         times = median_times(tokenizers, task, inputs)
         cells = {who: "wrong" if seconds is None else unit * seconds for who, seconds in times.items()}
         cells.setdefault("fastokens", "refuses")
@@ -137,8 +150,12 @@ def rows_for(data: Path, name: str) -> Iterator[dict[str, Any]]:
         yield {"tokenizer": name, "task": label, **cells, "gputok's speed-up": speedup}
 
 
-def accelerated(data: Path, names: Any = FOLDERS) -> Table:
+def accelerated(data: Path, names: Iterable[str] = FOLDERS, only_lists: bool = False) -> Table:
     transformers.logging.set_verbosity_error()
     datasets.disable_progress_bars()
     dataset_of(["Its first call imports modules."]).map(dict, batched=True)
-    return Table("Inside transformers", [row for name in names for row in rows_for(data, name)])
+    return Table("Inside transformers", [row for name in names for row in rows_for(data, name, only_lists)])
+
+
+if __name__ == "__main__":  # The quick comparison with fastokens.
+    print(accelerated(Path(sys.argv[1]), ["gpt2", "qwen3", "gemma3"], only_lists=True).markdown())
