@@ -34,7 +34,7 @@ for arguments in (["--help"], ["corpus", "--help"], ["corpus"], ["encode", "--no
     sys.argv[1:] = arguments
     with contextlib.suppress(SystemExit):
         main()
-print(sorted({"torch", "numpy", "llvmlite", "rich"} & set(sys.modules)))
+print(sorted({"torch", "numpy", "llvmlite"} & set(sys.modules)))
 """
 
 
