@@ -11,6 +11,7 @@ from gputok.compile.schedule import IndexWords, Mode, Schedule, Stage, Target
 from gputok.compile.word_marks import keeping_spaces
 from gputok.models.piece_table import new_piece_table
 from gputok.spec import SentencePieceBpeModel, Step
+from gputok.stages.borrowed_origins import BLANKS, BorrowOrigins
 
 _PASSES: dict[Target, Callable[[list[Stage], Mode], list[Stage]]] = {
     "cpu": for_cpu.tune,
@@ -41,7 +42,7 @@ def _lower(pipeline: Pipeline, target: Target, mode: Mode, on_bytes: bool) -> Sc
         *([Stage(pipeline.early, "added tokens, in the raw text")] if pipeline.early else []),
         *plan_stages(spec.normalizers),
         *([Stage(pipeline.late, "added tokens, in the normalised text")] if pipeline.late else []),
-        *plan_stages(splitters if mode.has_origins else keeping_spaces(splitters)),
+        *_splitting(splitters, mode),
         *_words_and_fragments(pipeline, mode),
     ]
     why = "draws each piece's tokens" if mode.output == "samples" else "for the pieces that are in no cache"
@@ -55,6 +56,18 @@ def _lower(pipeline: Pipeline, target: Target, mode: Mode, on_bytes: bool) -> Sc
         model_why=why + "; reads bytes, so they are never spelt as characters" * on_bytes,
         blanks=pipeline.count_blanks() if mode.positions else None,
     )
+
+
+def _splitting(splitters: tuple[Step, ...], mode: Mode) -> tuple[Stage, ...]:
+    """Words that keep their spaces need no prefix. Origins then take one more stage."""
+    if not mode.has_origins:
+        return plan_stages(keeping_spaces(splitters))
+    kept = keeping_spaces(splitters, BLANKS)
+    if kept == splitters:
+        return plan_stages(splitters)
+    count = 1 + max(k for k, step in enumerate(kept) if isinstance(step, specs.Split))
+    borrow = Stage(BorrowOrigins(), "a blank that a word keeps gets the origin that a prefix would")
+    return *plan_stages(kept[:count]), borrow, *plan_stages(kept[count:])
 
 
 def _reads_bytes(pipeline: Pipeline, mode: Mode) -> bool:

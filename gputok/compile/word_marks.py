@@ -99,14 +99,16 @@ _WORDS_THEN_MARKS = (
 )
 
 
-def keeping_spaces(steps: tuple[Step, ...]) -> tuple[Step, ...]:
+def keeping_spaces(steps: tuple[Step, ...], kept: str = r"\s") -> tuple[Step, ...]:
     r"""Steps that give the same pieces, with each word keeping the space that it has. Offsets would differ.
+
+    `kept` are the blanks that a word may keep, as in a pattern's class.
 
     "a \nb▁c"   split ->   "a", "\nb", "▁c"   map and prefix ->   " a", " b", " c"
     """
     if steps[-len(_WORDS_THEN_MARKS) :] != _WORDS_THEN_MARKS:
         return steps
-    words = Pattern(rf"[\s{WORD_MARK}]?[^\s{WORD_MARK}]+|{WORD_MARK}", "builtin")
+    words = Pattern(rf"[{kept}{WORD_MARK}]?[^\s{WORD_MARK}]+|{WORD_MARK}", "builtin")
     blanks = [chr(code) for code in char_class("White_Space").codes() if code != ord(" ")]
     return (
         *steps[: -len(_WORDS_THEN_MARKS)],

@@ -12,8 +12,19 @@ from gputok.backends.cpu.program import Program
 from gputok.backends.cpu.rewrite import rewrite_stream
 from gputok.compile.schedule import IndexWords, Rewrite, Stage
 from gputok.runtime.kernel import Kernel
-from gputok.runtime.language import BLOCK, I16, I32, I64, U8
+from gputok.runtime.language import (
+    BLOCK,
+    I16,
+    I32,
+    I64,
+    U8,
+    block_between,
+    low_bits,
+    lowest_bit,
+    without_lowest_bit,
+)
 from gputok.stages.added import EXTENT_WORDS, Extents, Finder
+from gputok.stages.borrowed_origins import BorrowOrigins
 from gputok.stages.fragments import Fragmenter
 from gputok.stages.match import Matcher, with_verdict
 from gputok.stages.match_pairs import PairMatcher
@@ -52,6 +63,8 @@ def add_stages(program: Program, stages: Iterable[Stage], stream: Stream, specia
             case Fragmenter():
                 starts = program.shared("bytes", capacity + SLACK, torch.uint8)
                 program.add(cut_fragments, build_byte_fragmenter(work), stream, starts)
+            case BorrowOrigins():
+                program.add(borrow_origins, work, stream)
             case IndexWords():
                 words = new_bit_index(program.buffer, capacity)
                 program.add(index_words, stream, words)
@@ -60,6 +73,15 @@ def add_stages(program: Program, stages: Iterable[Stage], stream: Stream, specia
                 program.add(rewrite_stream, work.rule, work.check, stream, target, work.in_place)
                 stream, spare = (stream, target) if work.in_place else (target, stream)
     return Staged(stream, extents, words)
+
+
+@Kernel
+def borrow_origins(item: int, rule: BorrowOrigins, stream: Stream) -> None:
+    for block in range(0, stream.length(), BLOCK):
+        blanks = block_between(stream.text, block, 0, 0x20) & low_bits(stream.length() - block)
+        while blanks:
+            rule.apply(stream, block + lowest_bit(blanks))
+            blanks = without_lowest_bit(blanks)
 
 
 @Kernel

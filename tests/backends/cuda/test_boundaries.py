@@ -8,7 +8,7 @@ from tokenizers import Regex, normalizers, pre_tokenizers
 from gputok.backends.cuda import workspace
 from tests import trained
 from tests.conftest import CUDA
-from tests.helpers import assert_like_sentencepiece, assert_like_tokenizers, assert_rows, on, twin_of
+from tests.helpers import assert_like_sentencepiece, assert_like_tokenizers, assert_rows, events, on, twin_of
 from tests.texts import ALL_CHARS, TRICKY, odd_texts, seeds, sentences
 
 BOUNDARIES = (16, 128, 512, 2048)
@@ -141,3 +141,15 @@ def test_the_survey_misses_no_change(name):
     ]
     texts = ["-" * rng.randint(100, 160) + snippet + "--" for snippet in snippets]
     assert_like_tokenizers(*twin_of(reference, "simulated", check_races=False)[::-1], texts, details=False)
+
+
+def test_words_that_keep_their_blank_have_the_offsets_of_a_prefix(backend):
+    reference, rng = trained.reference("t5"), random.Random(0)
+    parts = ["the", "zq", "你", " ", " ", "\n", "\t", "\x0b", "\x85", "\u2003", "▁", "</s>"]
+    texts = ["".join(rng.choices(parts, k=rng.randint(0, 9))) for _ in range(200)]
+    for normalizer in (reference.normalizer, None):
+        reference.normalizer = normalizer
+        theirs, tok = twin_of(reference, backend)
+        assert_like_tokenizers(tok, theirs, texts)
+        if backend == "simulated":
+            assert "borrow_origins" in [event.name for event in events(tok)]
