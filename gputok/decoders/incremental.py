@@ -25,8 +25,8 @@ from gputok.patterns.nfa import Nfa
 from gputok.patterns.parser import parse
 from gputok.spec import DecoderStep, LongestCharsmap, Pattern, Replace, Step
 from gputok.stages.darts import read_darts
+from gputok.stages.decoding.edits import BYTE_TOKEN_SIZE
 
-_BYTE_TOKEN_CHARS = len("<0x0A>")
 _LINK_BYTES = 32
 
 Held = TypeVar("Held", bound=Hashable)
@@ -329,5 +329,5 @@ def _on_text(step: DecoderStep) -> Iterator[IncrementalStep[Any]]:
         case ("ctc", (str(pad), str(delimiter), bool(cleans))) if delimiter or not cleans:
             replacements = [(pad, ""), *[*steps.CLEAN_UPS, (delimiter, " ")] * cleans]
         case _:
-            yield WholeText(step, _BYTE_TOKEN_CHARS if step.name == "byte_fallback" else None)
+            yield WholeText(step, BYTE_TOKEN_SIZE if step.name == "byte_fallback" else None)
     yield from (ReplaceLiteral(old, new) for old, new in replacements if old)

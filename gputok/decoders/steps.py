@@ -20,11 +20,10 @@ CLEAN_UPS = [
     (" do not", " don't"),
     *((f" {text}", text) for text in ("'s", "'ve", "'re")),
 ]
-_NEEDS_CLEAN_UP = re.compile("|".join(re.escape(dirty) for dirty, _ in CLEAN_UPS))
 
 
 def clean_up(text: str) -> str:
-    for dirty, clean in CLEAN_UPS if _NEEDS_CLEAN_UP.search(text) else ():
+    for dirty, clean in CLEAN_UPS if " " in text else ():
         text = text.replace(dirty, clean)
     return text
 

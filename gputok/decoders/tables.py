@@ -1,13 +1,14 @@
 """Works out, for a whole vocabulary, as much of a decoder as depends on one token alone."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from gputok.decoders import steps
 from gputok.decoders.chains import PieceChain, StepChain
-from gputok.spec import DecoderStep, Step
+from gputok.spec import DecoderStep, Pattern, Step
+from gputok.stages.decoding.edits import BYTE_TOKEN_SIZE
 from gputok.stages.decoding.gather import (
     CONTINUES,
     EACH_BYTE,
@@ -24,6 +25,7 @@ from gputok.stages.decoding.gather import (
 from gputok.unicode.byte_chars import BYTE_CHARS, bytes_to_chars
 from gputok.vocabulary import Vocabulary
 
+_BETWEEN = "\udcff"  # It follows each token where they are joined. No token has it, and it encodes as 0xFF.
 _BYTE_OF_CHAR = np.full(ord(max(BYTE_CHARS)) + 2, -1, np.int16)  # The last stands for all higher characters.
 _BYTE_OF_CHAR[list(map(ord, BYTE_CHARS))] = range(256)
 
@@ -42,7 +44,7 @@ class Tabulated(NamedTuple):
 
 
 def tabulate(chain: StepChain | PieceChain, vocabulary: Vocabulary) -> Tabulated:
-    tokens, flags = [token or "" for token in vocabulary.tokens], id_flags(chain, vocabulary)
+    tokens, flags = _tokens_and_flags(chain, vocabulary)
     if isinstance(chain, PieceChain):
         has_first = chain.decoder.strips != "nothing"
         places = [_spell_pieces(chain, tokens, first) for first in (False, True)[: 1 + has_first]]
@@ -69,7 +71,7 @@ def tabulate(chain: StepChain | PieceChain, vocabulary: Vocabulary) -> Tabulated
 
 def inner_table(chain: StepChain | PieceChain, vocabulary: Vocabulary) -> TokenTable:
     """What each id gives in the middle of a text, as `token_bytes` has it."""
-    tokens, flags = [token or "" for token in vocabulary.tokens], id_flags(chain, vocabulary)
+    tokens, flags = _tokens_and_flags(chain, vocabulary)
     if isinstance(chain, StepChain):
         singly, join, left = chain.parts
         if join and all(step.name == "strip" for step in left):
@@ -90,9 +92,15 @@ def id_flags(chain: StepChain | PieceChain, vocabulary: Vocabulary) -> np.ndarra
     tokens, flags = vocabulary.tokens, np.zeros(vocabulary.size, np.int64)
     flags[vocabulary.special_ids] = SPECIAL
     flags[list(chain.control_ids)] = 0  # They have no text, but even when skipped they end a run of bytes.
-    if None in tokens:
+    if not all(tokens):
         flags[[token is None for token in tokens]] = UNKNOWN
     return flags
+
+
+def _tokens_and_flags(chain: StepChain | PieceChain, vocabulary: Vocabulary) -> tuple[list[str], np.ndarray]:
+    tokens, flags = vocabulary.tokens, id_flags(chain, vocabulary)
+    has_gaps = (flags == UNKNOWN).any()
+    return [token or "" for token in tokens] if has_gaps else cast("list[str]", tokens), flags
 
 
 def _table_of(places: list[Spelling], flags: np.ndarray, has_first: bool, replaces: int) -> TokenTable:
@@ -112,44 +120,62 @@ def _spelling(texts: list[bytes]) -> Spelling:
 def _spell_tokens(
     singly: list[DecoderStep], join: DecoderStep | None, tokens: list[str], first: bool, last: bool
 ) -> Spelling:
-    for name, arguments in singly:
-        tokens = steps.TOKENWISE[name](tokens, first, last, *arguments)
+    joined = _BETWEEN.join([*tokens, ""])
+    for step in singly:
+        joined = _each_changed(step, joined, first, last)
     if join and join.name == "byte_level":
-        return _spell_byte_chars(tokens, steps.verbatim_tokens(join))
-    texts, byte_ids = list(map(str.encode, tokens)), []
+        return _spell_byte_chars(joined, steps.verbatim_tokens(join))
+    data = np.frombuffer(joined.encode(errors="surrogateescape"), np.uint8).copy()
+    is_kept = data != 0xFF
+    ends = np.flatnonzero(~is_kept)
+    sizes, flags = np.diff(ends, prepend=-1) - 1, np.zeros(len(ends), np.int64)
     if join and join.name == "byte_fallback":
-        for index in [index for index, token in enumerate(tokens) if "<0x" in token]:
-            if (byte := steps.byte_of(tokens[index])) is not None:
-                texts[index] = bytes([byte])
-                byte_ids.append(index)
-    spelling = _spelling(texts)
-    spelling.flags[byte_ids] = PARTIAL | CONTINUES
-    return spelling
+        for index in np.flatnonzero((sizes == BYTE_TOKEN_SIZE) & (data[ends - sizes] == ord("<"))).tolist():
+            start, end = ends[index] - BYTE_TOKEN_SIZE, ends[index]
+            if (byte := steps.byte_of(data[start:end].tobytes().decode())) is not None:
+                data[start], is_kept[start + 1 : end], sizes[index] = byte, False, 1
+                flags[index] = PARTIAL | CONTINUES
+    return Spelling(data[is_kept], sizes, flags)
 
 
-def _spell_byte_chars(tokens: list[str], verbatim: Collection[str] = ()) -> Spelling:
+def _each_changed(step: DecoderStep, joined: str, first: bool, last: bool) -> str:
+    """A step that only replaces strings takes all the tokens at once, since none matches across two."""
+    change = steps.TOKENWISE[step.name]
+    match step:
+        case ("word_piece", (prefix, cleans)):
+            if not first:  # Each token gains a space, and then those with the prefix lose both.
+                spaced = f"{_BETWEEN}{joined}".replace(_BETWEEN, f"{_BETWEEN} ")[:-1]
+                joined = spaced.replace(f"{_BETWEEN} {prefix}", _BETWEEN)[1:]
+            return steps.clean_up(joined) if cleans else joined
+        case ("metaspace" | "word_suffix", (old, *_)) | ("replace", (Pattern(old, "literal"), _)) if old:
+            return change([joined], first, last, *step.arguments)[0]
+    return _BETWEEN.join([*change(joined.split(_BETWEEN)[:-1], first, last, *step.arguments), ""])
+
+
+def _spell_byte_chars(joined: str, verbatim: Collection[str]) -> Spelling:
     """`steps.bytes_of` for all tokens at once."""
-    sizes = np.fromiter(map(len, tokens), np.int64, len(tokens))
-    codes = np.frombuffer("".join(tokens).encode("utf-32-le"), np.int32)
-    values = _BYTE_OF_CHAR.take(codes, mode="clip")
-    plain = set(sizes.cumsum().searchsorted(np.flatnonzero(values < 0), "right").tolist())
-    plain.update(index for index, token in enumerate(tokens if verbatim else ()) if token in verbatim)
-    if plain:
-        tokens = tokens.copy()
-        for index in plain:
-            tokens[index] = bytes_to_chars(tokens[index].encode())
-        return _spell_byte_chars(tokens)
+    codes = np.array([joined or _BETWEEN]).view(np.uint32)[: len(joined)]
+    is_kept = codes != ord(_BETWEEN)
+    values, ends = _BYTE_OF_CHAR.take(codes, mode="clip"), np.flatnonzero(~is_kept)
+    sizes = np.diff(ends, prepend=-1) - 1
+    plain = set(ends.searchsorted(np.flatnonzero((values < 0) & is_kept)).tolist())
+    if verbatim:
+        plain.update(index for index, token in enumerate(joined.split(_BETWEEN)[:-1]) if token in verbatim)
+    if plain:  # These stand for themselves, so they are spelt as their bytes.
+        parts, done = [], 0
+        for index in sorted(plain):
+            start, end = ends[index] - sizes[index], ends[index]
+            parts += joined[done:start], bytes_to_chars(joined[start:end].encode())
+            done = end
+        return _spell_byte_chars("".join([*parts, joined[done:]]), ())
 
     # Python finds the faults. A NUL keeps the tokens apart, and each faulty byte comes back as "?".
-    data, ends = values.astype(np.uint8), sizes.cumsum()
-    apart = np.insert(data, ends, 0)
+    apart = values.astype(np.uint8) * is_kept
     marked = apart.tobytes().decode(errors="surrogateescape").encode(errors="replace")
-    faults = np.flatnonzero(apart != np.frombuffer(marked, np.uint8))
-    flags = np.zeros(len(tokens), np.int64)
-    flags[(ends + np.arange(len(ends))).searchsorted(faults)] = PARTIAL
-    leads = apart[ends - sizes + np.arange(len(ends))]
-    flags[((leads & 0xC0) == 0x80) | (sizes == 0)] = PARTIAL | CONTINUES
-    return Spelling(data, sizes, flags)
+    flags = np.zeros(len(ends), np.int64)
+    flags[ends.searchsorted(np.flatnonzero(apart != np.frombuffer(marked, np.uint8)))] = PARTIAL
+    flags[((apart[ends - sizes] & 0xC0) == 0x80) | (sizes == 0)] = PARTIAL | CONTINUES
+    return Spelling(apart[is_kept], sizes, flags)
 
 
 def _spell_pieces(chain: PieceChain, tokens: list[str], first: bool) -> Spelling:

@@ -14,8 +14,8 @@ from gputok.stages import utf8
 from gputok.structures.tensors import byte_table, table
 from gputok.unicode.byte_chars import BYTE_CHARS
 
-_SPACE = ord(" ")
-_BYTE_TOKEN_SIZE = len("<0x0A>")
+_SPACE, _CLOSING, _PLUS = b" >+"
+BYTE_TOKEN_SIZE = len("<0x0A>")
 
 
 class Edit(Protocol):
@@ -192,14 +192,11 @@ class ReadByteTokens(NamedTuple):
     def write(self, job: EditJob, token: int, out: int) -> int:
         at, stop = job.bounds(token)
         data = job.data
-        if stop - at == _BYTE_TOKEN_SIZE and self.opening.is_at(data, at, stop) and data[at + 5] == _CLOSING:
+        if stop - at == BYTE_TOKEN_SIZE and self.opening.is_at(data, at, stop) and data[at + 5] == _CLOSING:
             high, low = (0 if data[at + 3] == _PLUS else self.digits[data[at + 3]]), self.digits[data[at + 4]]
             if high >= 0 and low >= 0:
                 return job.put(out, 16 * high + low, at)
         return job.copy(out, at, stop)
-
-
-_CLOSING, _PLUS = ord(">"), ord("+")
 
 
 def build_read_byte_tokens() -> ReadByteTokens:
