@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from gputok.backends.cpu.program import Launcher
+from gputok.backends.cpu.program import Launcher, Program
 from gputok.backends.cpu.trace import run_stages, stages_of
 from gputok.backends.decoding import Build, DecodeDriver, Gathered, ItemJob, Tables, text_of
 from gputok.inputs import id_lists
@@ -140,6 +140,7 @@ class CpuDecodeDriver(DecodeDriver):
 class _BoundRow(NamedTuple):
     """`gather_rows` for one row, bound to its buffers."""
 
+    program: Program  # It keeps the tensors alive.
     run: Callable[[], None]
     ids: np.ndarray
     offsets: memoryview
@@ -175,8 +176,9 @@ class _ShortRows:
         buffers.append(np.zeros(limit + 2 * SHORT, np.uint8))
         ids, offsets, report, text = map(torch.from_numpy, buffers)
         gather = Gather(self._table, IdRows(ids, offsets, text, False, 1, _SHORT_ROW), self._skipped)
-        step = gather_rows, (gather, 0, 1, Sink(text, limit, report, False), report)
-        return _BoundRow(self._launcher.link([step], []), buffers[0], *(part.data for part in buffers[1:]))
+        program = Program(self._launcher)
+        program.add(gather_rows, gather, 0, 1, Sink(text, limit, report, False), report)
+        return _BoundRow(program, program.link(), buffers[0], *(part.data for part in buffers[1:]))
 
 
 @Kernel
