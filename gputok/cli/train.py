@@ -67,7 +67,7 @@ def train(
     lines: LinesOption = False,
     include: IncludeOption = None,
     exclude: ExcludeOption = None,
-    quotes: QuotesOption = True,
+    quotes: QuotesOption = None,
     skip_bad: SkipBadOption = False,
 ) -> None:
     """Train a tokenizer.

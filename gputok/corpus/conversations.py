@@ -119,14 +119,18 @@ def _messages(value: object, name: str) -> list[Message]:
     messages = _unquoted(value)
     if not isinstance(messages, list) or not messages:
         raise BadRecord(f"its {name!r} is not a list of one or more messages")
-    return [_message(_unquoted(message), number) for number, message in enumerate(messages, 1)]
+    return [_message(message, number) for number, message in enumerate(messages, 1)]
 
 
 def _message(given: object, number: int) -> Message:
+    if isinstance(given, dict) and len(given) == 2:  # Nearly all are just a role and a text.
+        if type(given.get("role")) is str and type(given.get("content")) is str:
+            return given
+        if given.get("from") in ("human", "gpt") and type(given.get("value")) is str:
+            return {"role": _SHAREGPT_ROLES[given["from"]], "content": given["value"]}
+    given = _unquoted(given)
     if not isinstance(given, dict) or not isinstance(given.get("role") or given.get("from"), str):
         raise BadRecord(f"its message {number} has no 'role': {given!r:.80}")
-    if len(given) == 2 and "role" in given and type(given.get("content")) is str:
-        return given  # Nearly all are so.
     message = {name: value for name, value in given.items() if value is not None}
     if "role" not in message:
         speaker = message.pop("from").lower()
