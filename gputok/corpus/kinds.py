@@ -67,7 +67,7 @@ class InputFile(NamedTuple):
 
     @property
     def codec(self) -> str | None:
-        return CODECS.get(Path(self.path).suffix.lower())
+        return CODECS.get(os.path.splitext(self.path)[1].lower())
 
     @property
     def fits_version_1(self) -> bool:

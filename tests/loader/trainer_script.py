@@ -32,8 +32,11 @@ def trainer(model, tok, corpus, folder, **options):
 
 def main(folder, shards):
     tok = Tokenizer.from_pretrained(folder, "cpu")
-    first, resumed = (trainer(tiny_model(tok), tok, CorpusDataset(shards), folder) for _ in range(2))
-    before = first.evaluate()
+    # A Trainer that has evaluated does not share its gradients afterwards, so a third one does that.
+    untrained, first, resumed = (
+        trainer(tiny_model(tok), tok, CorpusDataset(shards), folder) for _ in range(3)
+    )
+    before = untrained.evaluate()
     first.train()
     resumed.train(resume_from_checkpoint=str(folder / "checkpoint-5"))
     losses = [result["eval_loss"] for result in (before, first.evaluate(), resumed.evaluate())]

@@ -55,6 +55,7 @@ def _blocks_of_lines(part: Part, size: int) -> Iterator[tuple[bytearray, int, in
     A part begins and ends after an LF. Within it, a block of text may also end after a lone CR.
     """
     stop = 1 << 62 if part.stop is None else part.stop
+    size = min(size, 8 * part.file.size + 1024)  # Clearing a whole block for each small file would be slow.
     with open_bytes(part.file) as (stream, bytes_read):
         at = stream.seek(part.start - 1) if part.start else 0
         while part.start and at < stop and (data := stream.readline(size)):
