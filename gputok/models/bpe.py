@@ -13,6 +13,7 @@ import numpy as np
 from gputok.errors import UnsupportedError
 from gputok.models.merging import Merges, build_merges
 from gputok.models.model import NO_UNKNOWN_TOKEN, BuiltModel, Scratch, Unknowns, build_unknowns, encoded_keys
+from gputok.models.ranked_pairs import build_ranked_pairs
 from gputok.models.whole_chars import build_whole_chars
 from gputok.runtime.language import I32, U8, device, outlined
 from gputok.spec import BpeModel, SentencePieceBpeModel
@@ -208,6 +209,7 @@ def build_bpe(model: BpeModel, on_bytes: bool) -> BuiltModel:
         and not isinstance(model, SentencePieceBpeModel),
         drops=bool(drops),
         whole_chars=build_whole_chars(pieces, merges) if on_bytes and cuttable else None,
+        ranked_pairs=build_ranked_pairs(merges),
         longest=longest if cuttable else 0,
     )
 

@@ -85,7 +85,9 @@ class BuiltModel(NamedTuple):
     pieces: Mapping[bytes, int]  # The text of each token that could be a whole piece.
     can_fail: bool = False  # Whether NO_UNKNOWN_TOKEN can come out.
     drops: bool = False  # Whether text that has no token is left out.
-    whole_chars: Symbolizer | None = None  # A quicker start for BPE than its alphabet's.
+    # For BPE on the CPU: a quicker start than its alphabet's, and its merges as `RankedPairs`.
+    whole_chars: Symbolizer | None = None
+    ranked_pairs: tuple[object, ...] = ()
     longest: int = 0  # Bytes in the longest token, if a long piece may be merged in windows.
 
 

@@ -26,6 +26,7 @@ from gputok.backends.cpu.windows import FAILED, WINDOW, merge_in_windows
 from gputok.models.bpe import Bpe, ByteAlphabet
 from gputok.models.merging import LANE_BITS, NO_MERGE, SHORT
 from gputok.models.model import BuiltModel, Scratch, Symbolizer, new_scratch
+from gputok.models.ranked_pairs import RankedPairs
 from gputok.runtime.language import (
     I32,
     I64,
@@ -44,28 +45,29 @@ from gputok.runtime.language import (
 from gputok.stages.stream import Stream
 from gputok.structures.key_index import MISSING
 
-# A lookup: its pair, how far it has got in the tables, and the cell of `keys` that it is for.
-_KEY, _PLACE, _CELL, _LOOKUP = range(4)
+# A lookup: its pair, its slot, and the cell of `keys` that it is for.
+_KEY, _SLOT, _CELL, _LOOKUP = range(4)
 # A piece's progress: its count of symbols, where its window starts among them, the tokens that it has
 # so far, and where in the window the token that overlaps the last window must end.
 _SYMBOLS, _AT, _DONE, _OVERLAP, _PROGRESS = range(5)
-_NO_KEY = NO_MERGE << LANE_BITS
+_NO_KEY, _LAST_CELL = NO_MERGE << LANE_BITS, LOCAL_INTS - 1
 _MARGIN = 10  # Tokens that end so few symbols from a window's end are not kept.
 
 
 class Lockstep(NamedTuple):
     bpe: Bpe
     symbolizer: Symbolizer
+    pairs: RankedPairs
     tokens: I32  # [miss, LOCAL_INTS]: a token lies in the cell of its first symbol.
-    keys: I32  # Likewise, as in `Merges.merge_short`; and so is `merged`.
-    merged: I32
+    keys: I32  # Likewise, as in `Merges.merge_short`; and so is the slot of each cell's pair.
+    slots: I32
     alive: I64  # By miss: a bit for each cell that holds a token, and one for the window's end.
     progress: I32  # [miss, _PROGRESS]
     waiting: I32  # The misses that have a window to go.
-    active: I32  # Those that may still merge within it.
+    active: I32  # A cell in the row of each that may still merge within it.
     wanted: I64  # [lookup, _LOOKUP]
     window: Scratch
-    # Where each byte is a symbol: [byte, the byte before] holds their `rank << 32 | merged`, or 0 until
+    # Where each byte is a symbol: [byte, the byte before] holds their `rank << 32 | slot`, or 0 until
     # it is first needed. That spares a window's first round, which has a third of its lookups.
     byte_pairs: I64
     has_byte_pairs: int
@@ -77,7 +79,7 @@ class Lockstep(NamedTuple):
         while waiting:
             lookups = 0
             for k in range(waiting):
-                self.active[k] = self.waiting[k]
+                self.active[k] = LOCAL_INTS * self.waiting[k]
                 lookups = self.open_window(self.waiting[k], text, misses, scratch, lookups)
             active = waiting
             while active:
@@ -129,61 +131,60 @@ class Lockstep(NamedTuple):
             start, end = end, scratch.ends[first + k]
             if self.has_byte_pairs and scratch.ends[first + k + 1] == start + 2:
                 result = self.byte_pair(load_word(text, start) & 0xFFFF, left, right)
-                self.keys[row + k], self.merged[row + k] = result >> 32 << LANE_BITS | k, result
+                self.keys[row + k], self.slots[row + k] = ((result >> 32) << LANE_BITS) | k, result
             else:
-                lookups = self.ask(lookups, left, right, row + k)
+                lookups = self.ask(lookups, left, right, row + k, True)
         return lookups
 
     @device
     def byte_pair(self, pair: int, left: int, right: int) -> int:
         if not self.byte_pairs[pair]:
-            rank, token = self.bpe.merges.lookup_pair(left, right)
-            self.byte_pairs[pair] = rank << 32 | token
+            key = self.bpe.merges.key(left, right)
+            slot = self.pairs.ranks.slot_for(key)
+            self.byte_pairs[pair] = ((self.pairs.ranks.index_in(slot, key) & NO_MERGE) << 32) | slot
         return self.byte_pairs[pair]
 
     @device
-    def ask(self, at: int, left: int, right: int, cell: int) -> int:
-        self.wanted[at + _KEY], self.wanted[at + _CELL] = self.bpe.merges.key(left, right), cell
-        return at + _LOOKUP
+    def ask(self, at: int, left: int, right: int, cell: int, is_pair: bool) -> int:
+        """It is always written down, but the next writes over it unless the pair may be one that merges."""
+        key = self.wanted[at + _KEY] = self.bpe.merges.key(left, right)
+        self.wanted[at + _CELL] = cell
+        return at + _LOOKUP * (self.pairs.may_hold(key) & is_pair)
 
     @device
     def answer(self, lookups: int) -> None:
-        """Each pass fetches what the next will read."""
-        merges, wanted = self.bpe.merges, self.wanted
+        """The first pass fetches what the second will read."""
+        ranks, wanted = self.pairs.ranks, self.wanted
         for at in range(0, lookups, _LOOKUP):
-            wanted[at + _PLACE] = slot = merges.pairs.slot_for(wanted[at + _KEY])
-            prefetch(merges.pairs.slots, slot)
+            wanted[at + _SLOT] = slot = ranks.slot_for(wanted[at + _KEY])
+            prefetch(ranks.slots, slot)
         for at in range(0, lookups, _LOOKUP):
-            wanted[at + _PLACE] = pair = merges.pairs.index_in(wanted[at + _PLACE], wanted[at + _KEY])
-            prefetch(merges.results, pair + 1)
-        for at in range(0, lookups, _LOOKUP):
-            cell = wanted[at + _CELL]
-            rank, self.merged[cell] = merges.result(wanted[at + _PLACE])
-            self.keys[cell] = rank << LANE_BITS | cell & LOCAL_INTS - 1
+            cell, slot = wanted[at + _CELL], wanted[at + _SLOT]
+            rank = ranks.index_in(slot, wanted[at + _KEY]) & NO_MERGE
+            self.keys[cell], self.slots[cell] = (rank << LANE_BITS) | (cell & _LAST_CELL), slot
 
     @device
     def advance(self, active: int) -> tuple[int, int]:
         """Makes one merge in each row that has one, and asks for the pairs on either side."""
         going = lookups = 0
         for k in range(active):
-            number = self.active[k]
-            best = least_of_64(self.keys, LOCAL_INTS * number)
-            self.active[going] = number << LANE_BITS | best & LOCAL_INTS - 1
+            row = self.active[k] & -LOCAL_INTS
+            best = least_of_64(self.keys, row)
+            cell = self.active[going] = row | (best & _LAST_CELL)
+            prefetch(self.pairs.merged, self.slots[cell] * (best < _NO_KEY))
             going += best < _NO_KEY
         for k in range(going):
             cell = self.active[k]
-            number, row, at = cell >> LANE_BITS, cell & -LOCAL_INTS, cell & LOCAL_INTS - 1
-            below, above = self.alive[number] & ~(-1 << at), self.alive[number] & -2 << at
+            number, row, at = cell >> LANE_BITS, cell & -LOCAL_INTS, cell & _LAST_CELL
+            alive = self.alive[number]
+            below, above = alive & ~(-1 << at), alive & (-2 << at)
             absorbed, beyond = lowest_bit(above), without_lowest_bit(above)
-            self.alive[number] ^= 1 << absorbed
-            self.keys[cell] = self.keys[row + absorbed] = _NO_KEY
-            token = self.tokens[cell] = self.merged[cell]
-            # Both lookups are written down, but one that has no neighbour is written over by the next.
-            previous = row + highest_bit(below | 1)
-            self.ask(lookups, self.tokens[previous], token, previous)
-            lookups += _LOOKUP * (below != 0)
-            self.ask(lookups, token, self.tokens[row + lowest_bit(beyond)], cell)
-            self.active[k], lookups = number, lookups + _LOOKUP * (without_lowest_bit(beyond) != 0)
+            previous, token = row + highest_bit(below | 1), self.pairs.merged[self.slots[cell]]
+            left, right = self.tokens[previous], self.tokens[row + lowest_bit(beyond)]
+            self.alive[number], self.tokens[cell] = alive ^ (1 << absorbed), token
+            self.keys[previous] = self.keys[cell] = self.keys[row + absorbed] = _NO_KEY
+            lookups = self.ask(lookups, left, token, previous, below != 0)
+            lookups = self.ask(lookups, token, right, cell, without_lowest_bit(beyond) != 0)
         return going, lookups
 
     @device
@@ -228,18 +229,20 @@ def miss_encoder(program: Program, built: BuiltModel) -> MissEncoder:
     model = built.tables
     if not isinstance(model, Bpe):
         return OneByOne(model)
+    assert isinstance(built.ranked_pairs, RankedPairs)
     cells, by_bytes = MOST_MISSES * LOCAL_INTS, _has_byte_symbols(model)
     return Lockstep(
         bpe=model,
+        pairs=built.ranked_pairs,
         symbolizer=built.whole_chars or model.alphabet,
         tokens=program.buffer(cells, torch.int32),
         keys=program.buffer(cells, torch.int32),
-        merged=program.buffer(cells, torch.int32),
+        slots=program.buffer(cells, torch.int32),
         alive=program.buffer(MOST_MISSES, torch.int64),
         progress=program.buffer(_PROGRESS * MOST_MISSES, torch.int32),
         waiting=program.buffer(MOST_MISSES, torch.int32),
         active=program.buffer(MOST_MISSES, torch.int32),
-        wanted=program.buffer(_LOOKUP * cells, torch.int64),
+        wanted=program.buffer(_LOOKUP * (cells + 1), torch.int64),
         window=new_scratch(program.buffer, WINDOW),
         byte_pairs=program.settings(1 << 16 if by_bytes else 1),
         has_byte_pairs=by_bytes,
