@@ -67,7 +67,7 @@ def _by_lengths(
     counted.cumsum(out=counted)
     row_starts, normalizes = counted[edges], _NFC in tok._state[0].spec.normalizers
     is_exact = [
-        size == len(row.text) and (not normalizes or unicodedata.is_normalized("NFC", row.text))
+        size == len(row.text) and (not normalizes or _is_nfc(row.text))
         for row, size in zip(rows, np.diff(row_starts).tolist())
     ]
     exact_spans = [of_row if exact else () for of_row, exact in zip(spans, is_exact)]
@@ -81,6 +81,16 @@ def _by_lengths(
         _, flags = _by_offsets(tok, [rows[k] for k in others], [spans[k] for k in others], options)
         is_labelled[np.repeat(np.logical_not(is_exact), np.diff(edges))] = flags
     return encoded, is_labelled
+
+
+def _is_nfc(text: str) -> bool:
+    if len(text) >= _FEWEST_CHARS and not text.isascii():
+        # Only characters from U+0300 on can change, each with the one before it, so the rest are left out.
+        codes = np.frombuffer(text.encode("utf-16-le", "surrogatepass"), np.uint16)
+        is_kept = codes >= 0x300
+        is_kept[:-1] |= is_kept[1:]
+        text = codes[is_kept].tobytes().decode("utf-16-le", "surrogatepass")
+    return unicodedata.is_normalized("NFC", text)
 
 
 def _end_to_end(
@@ -114,7 +124,7 @@ def _lengths_for(tok: Encodes, rows: Sequence[Row], options: Mapping[str, object
 def _never_adds_text(spec: specs.Spec) -> bool:
     """Whether the tokens of text in NFC can only lose some of it. Then a row's total shows any loss."""
     model = spec.model
-    if type(model) is not specs.BpeModel or model.dropout or spec.templates.trims:
+    if not isinstance(model, specs.BpeModel) or model.dropout or spec.templates.trims:
         return False
     if (
         model.continuing_subword_prefix

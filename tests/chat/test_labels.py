@@ -1,8 +1,10 @@
 import random
+import unicodedata
 
 import pytest
 from tokenizers import AddedToken, normalizers
 
+from gputok import Tokenizer
 from gputok.chat import labels
 from gputok.collate.parts import Row
 from tests.chat.helpers import tagged
@@ -25,3 +27,18 @@ def test_lengths_give_the_labels_that_offsets_give(normalizer, monkeypatch):
     monkeypatch.setattr(labels, "_by_offsets", lambda *given: again.extend(given[1]) or by_offsets(*given))
     assert labels.labelled_rows(tok, rows, spans, {}).labels.equal(expected.labels)
     assert 0 < len(again) < len(rows) / 2
+
+
+@pytest.mark.parametrize(
+    "odd",
+    ["é", "😀\ud800", "\U0001d15e", "“é”", "e\u0301", "\u0958", "q\u0301", "\u1100\u1161", "\u1100 \u1161"],
+)
+def test_a_long_text_is_checked_for_nfc_by_its_odd_characters(odd):
+    text = "plain " * 3000 + odd + " e"
+    assert labels._is_nfc(text) == unicodedata.is_normalized("NFC", text)
+
+
+def test_a_tokenizer_from_the_cache_uses_lengths_too(data):
+    for _ in range(2):
+        tok = Tokenizer.from_pretrained(data / "tokenizers/SmolLM2-135M-Instruct", "cpu")
+        assert labels._lengths_for(tok, [Row("a" * 20_000)], {}) is not None
