@@ -1,7 +1,8 @@
 """From ids back to text.
 
-steps, chains          what each decoder means, on token strings
-tables, batches        rows of ids to a `Text`, with the kernels of `stages/decoding/`
-incremental, machine   the same steps, for the streams of `stream`
-decoder                what a tokenizer calls
+decoder                          what a tokenizer calls
+steps, chains, standalone        what each decoder means, on token strings
+id_rows, tables, batches         rows of ids to a `Text`, with the kernels of `stages/decoding/`
+stopping, alignment              stop strings and groups of tokens, with those kernels too
+strings, incremental, machine    ids a few at a time, for the streams of `stream`
 """

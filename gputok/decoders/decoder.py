@@ -71,9 +71,8 @@ class IdDecoder:
     ) -> Text:
         check_choice("errors", errors, "replace", "strict")
         decoder, skipped = self.batch_decoder(backend), skipped_flags(skip_special_tokens, unknown_ids)
-        return Text(
-            *decoder.decode(id_rows(ids, mask, decoder.driver.device), skipped, errors == "strict")[:2]
-        )
+        decoded = decoder.decode(id_rows(ids, mask, decoder.driver.device), skipped, errors == "strict")
+        return Text(decoded.data, decoded.offsets)
 
     def find_stops(
         self,
@@ -91,7 +90,7 @@ class IdDecoder:
         if found.device == CPU and len(faulty := np.flatnonzero(found.numpy() == UNKNOWN_ID)):
             cells = slice(*rows.offsets[faulty[0] : faulty[0] + 2].tolist())
             row = rows.ids[cells][rows.mask[cells] != 0] if rows.has_mask else rows.ids[cells]
-            self.strings.tokens_of(skipped, row.tolist(), int(faulty[0]))
+            self.strings.tokens_of(skipped, row.tolist(), int(faulty[0]))  # It raises.
         return found
 
     def batch_decoder(self, backend: Backend | None) -> BatchDecoder:
@@ -166,6 +165,3 @@ def _align_sample(aligner: Aligner) -> object:
     source, target = (torch.tensor([0, count], device=CPU) for count in (len(ends) - 1, len(spans)))
     job = aligner.job(decoded, source, target, torch.tensor(spans, device=CPU))
     return [groups.tolist() for groups in aligner.run(job)]
-
-
-Decoder = IdDecoder

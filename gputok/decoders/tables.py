@@ -162,7 +162,8 @@ def _spell_byte_chars(joined: str, verbatim: Collection[str]) -> Spelling:
     if verbatim:
         plain.update(index for index, token in enumerate(joined.split(_BETWEEN)[:-1]) if token in verbatim)
     if plain:  # These stand for themselves, so they are spelt as their bytes.
-        parts, done = [], 0
+        parts: list[str] = []
+        done = 0
         for index in sorted(plain):
             start, end = ends[index] - sizes[index], ends[index]
             parts += joined[done:start], bytes_to_chars(joined[start:end].encode())

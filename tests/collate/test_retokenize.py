@@ -1,3 +1,4 @@
+import functools
 import itertools
 import random
 
@@ -14,6 +15,7 @@ from tests.texts import TRICKY, sentences
 
 FAMILIES = ["gpt2", "roberta", "bert", "t5", "llama", "spm unigram"]
 TEXTS = [*sentences(25), *(text[:200] for text in TRICKY[::5]), "", " ", "a <s> b </s>", "𝔘 é  你好\n"]
+load = functools.cache(trained.load)
 
 
 def groups_of(target, source, ids, **options):
@@ -40,11 +42,11 @@ def words(vocabulary, **parts):
 
 @pytest.mark.parametrize("first", FAMILIES)
 def test_it_is_decoding_and_then_encoding(first):
-    source, rng = trained.load(first), random.Random(0)
+    source, rng = load(first), random.Random(0)
     rows = source.encode_batch(TEXTS).tolist() + [rng.choices(range(len(source)), k=9) for _ in range(20)]
     texts = source.batch_decode(rows, skip_special_tokens=True)
     ids, mask = padded(rows, rng)
-    for target in map(trained.load, FAMILIES):
+    for target in map(load, FAMILIES):
         for options in ({}, {"max_length": 7, "truncation_side": "left", "dtype": torch.int32}):
             expected = target.encode_batch(texts, split_special_tokens=True, **options)
             for aligns in (False, True):
@@ -54,12 +56,12 @@ def test_it_is_decoding_and_then_encoding(first):
 
 
 def test_like_the_references_with_no_strings_between(backend, monkeypatch):
-    source, target = on(backend, trained.load("llama")), on(backend, trained.load("bert"))
+    source, target = on(backend, load("llama")), on(backend, load("bert"))
     rows = source.encode_batch(TEXTS)
     texts = trained.reference("llama").decode_batch(rows.tolist())
     reference = trained.reference("bert")
     reference.encode_special_tokens = True
-    host = trained.load("bert").retokenize(rows.to("cpu"), trained.load("llama"), return_alignment=True)
+    host = load("bert").retokenize(rows.to("cpu"), load("llama"), return_alignment=True)
     monkeypatch.setattr("gputok.Text.tolist", None)
     found = target.retokenize(rows, source, return_alignment=True)
     assert (
@@ -74,7 +76,7 @@ def test_like_the_references_with_no_strings_between(backend, monkeypatch):
 
 @pytest.mark.parametrize(("first", "second"), list(itertools.product(["gpt2", "llama"], ["gpt2", "roberta"])))
 def test_groups_end_at_every_boundary_that_both_sides_have(first, second):
-    source, target, rng = trained.load(first), trained.load(second), random.Random(0)
+    source, target, rng = load(first), load(second), random.Random(0)
     target = target.with_tokens(["e t", "ing ", "  "])  # So that its boundaries differ from the source's.
     rows = source.encode_batch(TEXTS, split_special_tokens=True).tolist()
     ids, mask = padded(rows, rng)
@@ -105,8 +107,8 @@ def test_groups_end_at_every_boundary_that_both_sides_have(first, second):
 
 @pytest.mark.parametrize("second", FAMILIES)
 def test_both_sides_have_every_group_in_order(second):
-    target, rng = trained.load(second), random.Random(0)
-    for source, side in itertools.product(map(trained.load, FAMILIES), [None, "left", "right"]):
+    target, rng = load(second), random.Random(0)
+    for source, side in itertools.product(map(load, FAMILIES), [None, "left", "right"]):
         rows = source.encode_batch(TEXTS).tolist() + [rng.choices(range(len(source)), k=9) for _ in range(20)]
         options = {"max_length": 9, "truncation_side": side} if side else {}
         result = target.retokenize(rows, source, return_alignment=True, **options)
@@ -143,7 +145,7 @@ def test_what_a_normaliser_drops_or_composes():
 
 
 def test_a_character_in_bytes_is_one_group_and_special_tokens_are_in_none():
-    source, target = trained.load("llama"), trained.load("roberta")
+    source, target = load("llama"), load("roberta")
     ids = [
         source.token_to_id(token) for token in ["<s>", "▁", "a", "<0xC4>", "<0xA6>", "a", "<0xFF>", "</s>"]
     ]
@@ -167,7 +169,7 @@ def test_a_group_that_truncation_cuts_is_no_group():
 
 
 def test_other_columns_and_no_rows():
-    source, target = trained.load("gpt2"), trained.load("roberta")
+    source, target = load("gpt2"), load("roberta")
     options = {"return_offsets_mapping": True, "return_word_ids": True}
     found = target.retokenize(source.encode_batch(TEXTS), source, return_alignment=True, **options)
     expected = target.encode_batch(
@@ -200,11 +202,11 @@ def test_other_columns_and_no_rows():
 )
 def test_mistakes(ids, options, message):
     with pytest.raises(GputokError, match=message):
-        trained.load("bert").retokenize(ids, **{"source": trained.load("gpt2")} | options)
+        load("bert").retokenize(ids, **{"source": load("gpt2")} | options)
 
 
 def test_everything_stays_on_the_device(fake_gpu):
-    source, target = trained.load("gpt2"), trained.load("bert")
+    source, target = load("gpt2"), load("bert")
     batch, options = source(TEXTS[:5], padding_side="left"), {"return_alignment": True, "max_length": 9}
     expected = target.retokenize(batch.input_ids, source, batch.attention_mask, **options)
     ids, mask = batch.input_ids.to("cuda"), batch.attention_mask.to("cuda")

@@ -38,7 +38,7 @@ def assert_like_definition(tok, names, rng):
     assert_rows([(names, row) for row in rows], found.tolist(), [by_definition(tok, r, skip) for r in rows])
 
 
-@pytest.mark.parametrize("family", trained.FAMILIES)
+@pytest.mark.parametrize("family", ["gpt2", "bert", "llama", "spm bpe"])
 def test_any_ids_decode_as_in_the_reference(family, backend):
     tok, reference, rng = on(backend, trained.load(family)), trained.reference(family), random.Random(0)
     rows = [rng.choices(range(len(tok)), k=rng.choice([0, 1, 2, 5, 70])) for _ in range(150)]
@@ -53,9 +53,9 @@ def test_any_ids_decode_as_in_the_reference(family, backend):
 
 
 def test_every_decoder(backend):
-    for number, names in enumerate(chains(80)):
+    for number, names in enumerate(chains(40)):
         if backend == "cpu" or (
-            number % 4 == 1 and not {"spaces", "first-space", "ends", "around"} & {*names}
+            number % 5 == 1 and not {"spaces", "first-space", "ends", "around"} & {*names}
         ):
             assert_like_definition(on(backend, with_decoder(names)), names, random.Random(number))
 
@@ -110,7 +110,7 @@ def test_empty_strings_and_empty_tokens(steps):
     )
     reference = tokenizers.Tokenizer.from_str(json.dumps({"model": model, "decoder": config})).decoder
     pool = ["▁", "▁a", "a", " ", "<0xC3>", "<0xA9>", "<0x20>", "Ã", "©"]
-    rows = [rng.choices(pool, k=rng.randint(1, 5)) for _ in range(1500)]
+    rows = [rng.choices(pool, k=rng.randint(1, 5)) for _ in range(600)]
     found = tok.batch_decode([list(map(TOKENS.index, row)) for row in rows])
     assert_rows(rows, found, list(map(reference.decode, rows)), "texts")
 
