@@ -114,7 +114,8 @@ def _encode_padded(
 
 
 def _shapes(data: torch.Tensor, offsets: torch.Tensor, *arguments: Any) -> Tensors:
-    width, has_types, dtype, returns_status = arguments[3], *(*arguments, False)[8:11]
+    width, has_types, dtype = arguments[3], arguments[8], arguments[9]
+    returns_status = any(arguments[10:])  # The dispatcher leaves a default out.
     shape = offsets.shape[0] - 1, width
     ids, mask, types = (
         data.new_empty(size, dtype=dtype) for size in (shape, shape, shape if has_types else (0,))

@@ -30,7 +30,7 @@ class Parts(NamedTuple):
     first: int  # Row.
     stop: int
     start: int  # The weight of the rows before `first`.
-    count: int
+    total: int  # Of parts.
     # How many parts have been taken in each pass; whether some row is not Unicode; and from _SIZES
     # on, each part's size in bytes, and later where it ends.
     progress: I64
@@ -80,7 +80,7 @@ def _size_of_entry(table: I64, entry: int) -> int:
 @Kernel
 def measure_parts(item: int, parts: Parts) -> None:
     part = atomic_add(parts.progress, _MEASURED, 1)
-    while part < parts.count:
+    while part < parts.total:
         row, size, has_ended = parts.first_row(part), 0, True
         while row < parts.stop and has_ended:
             has_ended = parts.share(part, row)
@@ -94,7 +94,7 @@ def write_parts(item: int, parts: Parts, data: U8, offsets: I64) -> None:
     part = atomic_add(parts.progress, _WRITTEN, 1)
     if part == 0:
         offsets[0] = 0
-    while part < parts.count:
+    while part < parts.total:
         row, has_ended = parts.first_row(part), True
         out = parts.progress[_SIZES + part - 1] if part else 0
         while row < parts.stop and has_ended:
