@@ -95,6 +95,8 @@ def _move(name, tensor, *arguments, copy=False, **options):
     arguments = arguments if name == "to" else (name,)
     device, dtype, non_blocking, _ = torch._C._nn._parse_to(*arguments, **options)
     was_here = isinstance(tensor, CudaTensor)
+    if arguments and isinstance(arguments[0], CudaTensor):
+        device = DEVICE
     if device and device.type == "meta":
         return tensor.as_subclass(torch.Tensor).to(device)
     is_here = was_here if device is None else device.type == "cuda"

@@ -5,12 +5,17 @@ import torch
 
 from gputok import Text
 from tests import trained
+from tests.conftest import needs_cuda
 from tests.helpers import events, on
 from tests.texts import sentences
 
 FIXED = {"padding": "max_length", "max_length": 24}
 
 
+# Tracing needs real tensors, so these do not run on the fake GPU.
+TRACED = pytest.mark.parametrize(
+    "backend", ["cpu", "simulated", pytest.param("cuda", marks=[needs_cuda, pytest.mark.cuda])]
+)
 BAD = pytest.mark.parametrize(("offsets", "cause"), [([0, 1, 3], "UTF-8"), ([0, 3, 1], "offsets")])
 
 
@@ -51,6 +56,7 @@ def test_bad_text_sets_the_status_if_that_was_asked_for(backend, offsets, cause)
 
 @pytest.mark.parametrize(("compiler", "mode"), [("aot_eager", None), ("inductor", "reduce-overhead")])
 @pytest.mark.slow
+@TRACED
 def test_torch_compile(backend, compiler, mode):
     tok, embedding = on(backend, trained.load("bert")), torch.randn(500, 4)
     embedding = embedding.to(tok.device)
@@ -67,6 +73,7 @@ def test_torch_compile(backend, compiler, mode):
 
 
 @pytest.mark.parametrize("has_types", [False, True])
+@TRACED
 def test_opcheck(backend, has_types):
     tok = on(backend, trained.load("bert"))
     text = Text.from_strings(sentences(5)).to(tok.device)
