@@ -28,7 +28,7 @@ def estimates(data: Path, names) -> dict[str, Table]:
         found, copy = {"english": english.figures["gb_per_s"]}, simulated(tok, check_races=False)
         is_exact, scratch = english.figures["exact"], [english.figures["scratch_per_byte"]]
         for text in _CORPORA[1:]:
-            sample = gpu_model.sample_of(corpus(data, text)[1], gpu_model.SAMPLE_BYTES)
+            sample = gpu_model.sample_of(messages + corpus(data, text)[1], gpu_model.SAMPLE_BYTES)
             run = gpu_model.sampled(simulated(tok, check_races=False), sample)
             is_exact &= run.result.tolist() == gpu_model.reference_ids(content, sample)
             found[text] = LARGE / run.seconds / 1e9
