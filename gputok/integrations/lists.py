@@ -1,8 +1,8 @@
 """Columns of a `Ragged` as Python's lists, which is most of the cost of a call that returns lists."""
 
-import ctypes
 import functools
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import TypeVar
 
 import numpy as np
@@ -22,11 +22,12 @@ def int_rows(values: np.ndarray, spans: Iterable[Span]) -> list[list[int]]:
     as plain numbers and then seen as objects, so that a token's reference count is touched only once.
     """
     highest = int(values.max(initial=0))
-    if highest >= _MOST_SHARED or not len(values):
+    if highest >= _MOST_SHARED:
         objects = np.where(values < 0, None, values)  # type: ignore[call-overload]
     else:
         addresses = _shared_ints(1 << highest.bit_length())[0].take(values)
-        objects = np.asarray((ctypes.py_object * len(values)).from_buffer(addresses.data))
+        layout = addresses.__array_interface__ | {"typestr": "|O", "descr": [("", "|O")]}
+        objects = np.asarray(SimpleNamespace(__array_interface__=layout, owner=addresses))
     return [objects[start:end].tolist() for start, end in spans]
 
 

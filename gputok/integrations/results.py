@@ -24,7 +24,8 @@ def encode(source: EncodingSource, call: TokenizerCall) -> tuple[BatchEncoding, 
     keywords["return_token_type_ids"] = has_types and "token_type_ids" in call.columns
     keywords["return_special_tokens_mask"] = bool(options.return_special_tokens_mask)
     keywords["return_offsets_mapping"] = bool(options.return_offsets_mapping)
-    ragged = tok.encode_batch(rows.texts, rows.pairs, **keywords).to("cpu")
+    ragged = tok.encode_batch(rows.texts, rows.pairs, **keywords)
+    ragged = ragged if ragged.ids.is_cpu else ragged.to("cpu")
 
     spans = list(pairwise(ragged.offsets.tolist()))
     lengths = [end - start for start, end in spans]

@@ -145,7 +145,8 @@ class Accelerator:
         if call.truncating:
             _read_whole_texts(mirror, call)
         result, lengths = results.encode(mirror.source, call)
-        warn_if_too_long(tokenizer, map(range, dict.fromkeys(lengths)), call.options)
+        if max(lengths) > tokenizer.model_max_length:
+            warn_if_too_long(tokenizer, map(range, dict.fromkeys(lengths)), call.options)
         return result
 
     def _decode(self, tokenizer: TokenizersBackend, rows: Any, size: int, keywords: Keywords) -> list[str]:

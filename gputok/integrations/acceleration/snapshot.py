@@ -64,14 +64,17 @@ def take_snapshot(backend: tokenizers.Tokenizer) -> Snapshot:
 
 def _added_tokens(backend: tokenizers.Tokenizer) -> tuple[dict[int, tokenizers.AddedToken], list[int]]:
     """All of them by id, and the ids of those that are normalised."""
-    size = backend.get_vocab_size()  # It shows new tokens even if they came in some other way.
-    if (remembered := vars(backend).get(_REMEMBERED)) and remembered[0] == size:
-        return remembered[1]
+    next_id, found = vars(backend).get(_REMEMBERED, (0, None))
+    if found and backend.id_to_token(next_id) is None:  # Or one came through a method that was bound earlier.
+        return found
     added = backend.get_added_tokens_decoder()
     found = added, [index for index, token in added.items() if token.normalized]
     if len(added) >= MANY_ADDED_TOKENS:
         _watch_adding_methods()
-        vars(backend)[_REMEMBERED] = size, found
+        vars(backend)[_REMEMBERED] = (
+            max(backend.get_vocab_size(with_added_tokens=False), max(added) + 1),
+            found,
+        )
     return found
 
 

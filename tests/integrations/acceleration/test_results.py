@@ -4,13 +4,16 @@ import copy
 import functools
 import operator
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import tokenizers
 import transformers
 
 from gputok.integrations.acceleration import mirror
+from gputok.integrations.lists import int_rows
 from tests.integrations.acceleration.twins import DOCUMENTS, Twins, details, small
 
 
@@ -75,6 +78,20 @@ def test_a_result_can_be_copied(clone):
     twins = small("bert")
     assert details(clone(on_gputok(twins, DOCUMENTS))) == details(twins.plain(DOCUMENTS))
     assert type(on_gputok(twins, DOCUMENTS)[2:4]) is list
+
+
+@pytest.mark.parametrize("top", [0, 1000, 1 << 40])
+def test_lists_hold_a_reference_for_each_of_their_ints(top):
+    values = np.array([top, -1, top, 0])
+    rows = int_rows(values, [(0, 3), (3, 3), (3, 4)])
+    assert repr(rows) == repr([[top, None, top], [], [0]]) and int_rows(values[:0], [(0, 0)]) == [[]]
+    if top == 1000:
+        before = sys.getrefcount(rows[0][0])
+        more = int_rows(values, [(0, 3)])
+        during = sys.getrefcount(rows[0][0])
+        del more
+        after = sys.getrefcount(rows[0][0])
+        assert (during, after) == (before + 2, before)
 
 
 def test_tensors_own_their_memory():
