@@ -42,7 +42,7 @@ def id_rows(rows: IdBatch, mask: IdBatch | None, device: torch.device, may_sync:
         return IdRows(
             ids,
             offsets,
-            _NO_MASK if device == CPU else ids[:0].view(torch.uint8),
+            _NO_MASK if device == CPU else ids.new_empty(0, dtype=torch.uint8),
             False,
             len(offsets) - 1,
             len(ids),

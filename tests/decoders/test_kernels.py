@@ -3,9 +3,12 @@
 import functools
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import pytest
+import sentencepiece
+import tiktoken
 import tokenizers
 import torch
 
@@ -81,8 +84,6 @@ def test_a_pattern_that_makes_the_text_much_longer(backend):
 
 
 def test_a_denormaliser(backend, tmp_path):
-    import sentencepiece
-
     (rules := tmp_path / "rules.tsv").write_text("74 68 65\t58\n74 68\t59\n6F 20 61\t5A\n")  # the, th, "o a".
     model, rng = trained.sentencepiece_model(denormalization_rule_tsv=str(rules)), random.Random(0)
     tok = on(backend, Tokenizer.from_bytes(model, "cpu"))
@@ -229,3 +230,25 @@ def test_ids_stay_on_the_device(names, fake_gpu):
     text = tok.decode_to_text(ids.to("cuda"), mask.to("cuda"))
     assert text.device == tok.device and text.tolist() == host.batch_decode(ids, mask)
     assert tok.batch_decode(ids.to("cuda"), mask) == tok.decode_to_text(ids, mask).tolist() == text.tolist()
+
+
+def test_gaps_and_special_tokens_that_are_not_spelt_as_bytes(backend):
+    plain, rng = trained.tiktoken_encoding(), random.Random(0)
+    specials = {"<|é Ġ|>": 700, "éé": 702}
+    encoding = tiktoken.Encoding(
+        "e", pat_str=trained.CL100K, mergeable_ranks=plain._mergeable_ranks, special_tokens=specials
+    )
+    tok = on(backend, Tokenizer.from_tiktoken(encoding, device="cpu"))
+    rows = [rng.choices([*range(90, 200), *[700, 702] * 20], k=6) for _ in range(100)]
+    assert tok.decode_to_text(rows).tolist() == encoding.decode_batch(rows)
+    with pytest.raises(ValueError, match="Row 1 has the id 701"):
+        tok.decode_to_text([[700], [701]])
+
+
+def test_threads_share_a_tokenizer():
+    tok, rng = trained.load("llama"), random.Random(0)
+    rows = [rng.choices(range(len(tok)), k=rng.randint(0, 30)) for _ in range(2000)]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(tok.decode, rows)) == trained.reference("llama").decode_batch(
+            rows, skip_special_tokens=False
+        )
