@@ -21,7 +21,7 @@ from gputok.runtime.kernel import Kernel
 from gputok.structures.tensors import CPU
 from tools.simulated_gpu import SimulatedGpu, on_gpu
 
-_SMALL = 1 << 12  # Elements. A larger tensor on the device is cut to this, so that operations on it are free.
+_SMALL = 1 << 12  # A longer tensor on the device is cut to this, so that operations on it are free.
 
 
 class HostTime(NamedTuple):
@@ -44,9 +44,9 @@ class InstantGpu(Gpu):
         self._pinned = functools.cache(lambda bits, dtype: torch.zeros(1 << bits, dtype=dtype))
 
     def empty(self, shape, dtype):
-        return torch.empty(
-            _SMALL if type(shape) is int and shape > _SMALL else shape, dtype=dtype, device=CPU
-        )
+        if (shape if type(shape) is int else shape[0]) > _SMALL:
+            shape = _SMALL if type(shape) is int else (_SMALL, *shape[1:])
+        return torch.empty(shape, dtype=dtype, device=CPU)
 
     def pinned(self, count, dtype):
         """Its pages are in place, as those of torch's cache of pinned memory are."""

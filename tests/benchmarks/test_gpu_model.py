@@ -6,6 +6,8 @@ import sys
 import pytest
 
 from benchmarks import gpu_model
+from benchmarks.gpu_host import host_time, instant
+from gputok import Text
 from tests import trained
 from tests.texts import sentences
 from tools import ptxsim
@@ -49,3 +51,10 @@ def test_wrong_ids_are_reported_under_the_table(run, monkeypatch):
     assert all(
         words in printed for words in ("| look_up |", "| short_strings |", "ESTIMATES", "'exact': False")
     )
+
+
+def test_the_host_is_measured_on_many_rows_that_have_a_template():
+    tok, text = instant(trained.load("bert")), Text.from_strings(["a"] * 9000)
+    tok._encoder.backend.slice_weight = 7000
+    seconds, serial = host_time(lambda: tok.encode_batch(text, **gpu_model.POSITIONS), rounds=1)
+    assert seconds == serial > 0
