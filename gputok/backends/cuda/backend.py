@@ -30,8 +30,7 @@ from gputok.runtime.signature import Signature
 # These sizes come from the GPU model, and have not been tuned on a GPU.
 SLICE_WEIGHT = 1 << 25  # Bytes of a text on the device that one run takes.
 CHUNK_WEIGHT = 1 << 24  # Characters of strings, each of which may be several bytes.
-# A call to the GPU takes about 0.25 ms of the host's time and 0.15 ms of waiting. One thread of the
-# CPU's kernels encodes 50,000 characters meanwhile, and two threads twice that.
+# Up to so many characters, the CPU's kernels are done before the host had prepared a run and waited for it.
 HOST_WEIGHT = 1 << 16
 _UNSYNCED_WEIGHT = 1 << 22
 _SAMPLING_SHARE = 8  # Samples take so many times smaller runs, since every piece needs the arena.
