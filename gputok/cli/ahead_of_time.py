@@ -15,7 +15,8 @@ import torch
 
 from gputok.backends.cpu.building import compile_spec
 from gputok.backends.devices import CudaDecodeDriver, backend_for, cuda_kernels
-from gputok.collate.padding import pad_sequences
+from gputok.backends.interface import Collator
+from gputok.backends.request import OFFSETS, Frame, Padding, Tokens
 from gputok.compile.pipeline import Pipeline
 from gputok.compile.schedule import Mode
 from gputok.errors import InvalidValueError, StorageError, UnsupportedError
@@ -29,6 +30,7 @@ from gputok.structures.tensors import CPU
 from gputok.tokenizer import Tokenizer
 
 _SENTENCE = "The café has 12 chairs, and no table. "
+_DTYPES = torch.int64, torch.int32
 _CHUNK_WEIGHT = 256  # So small that a short text is divided as a long one is.
 
 
@@ -57,6 +59,7 @@ def build_kernels(tok: Tokenizer, cuda: bool) -> None:
     for kernel, arguments in tok._decoder.builds_for(CudaDecodeDriver) if cuda else ():
         kernel.ptx(flatten(arguments, []))
     _run_host_kernels(tok.to("cpu"))
+    _lay_out_rows(tok._encoder.backend.collator)
 
 
 def store_kernels() -> int:
@@ -80,9 +83,7 @@ def _run_host_kernels(tok: Tokenizer) -> None:
     vars(tok._encoder.backend)["chunk_weight"] = _CHUNK_WEIGHT
     long_row = _SENTENCE * (_CHUNK_WEIGHT // 8)
     # Empty rows go through even if the model refuses the sentence.
-    for texts, dtype, limit in itertools.product(
-        ([""], [long_row, ""]), (torch.int64, torch.int32), (None, 64)
-    ):
+    for texts, dtype, limit in itertools.product(([""], [long_row, ""]), _DTYPES, (None, 64)):
         for rows in ([texts], [Text.from_strings(texts)], [texts, texts]):
             with contextlib.suppress(InvalidValueError, UnsupportedError):
                 tok(
@@ -93,9 +94,20 @@ def _run_host_kernels(tok: Tokenizer) -> None:
                     return_sequence_ids=True,
                 )
                 tok.encode_batch(*rows, dtype=dtype, max_length=limit)
-                located = tok.encode_batch(*rows, dtype=dtype, max_length=limit, return_offsets_mapping=True)
-                pad_sequences(located, pad_id=0)
+                tok.encode_batch(*rows, dtype=dtype, max_length=limit, return_offsets_mapping=True)
     pack_short_strings([_SENTENCE], 2 * len(_SENTENCE), lambda count, dtype: torch.empty(count, dtype=dtype))
     # `normalize` runs the normalisers one by one, and some decoders run a normaliser's kernels.
     tok.normalize(_SENTENCE)
     tok.batch_decode([range(min(len(tok), 500))], unknown_ids="skip")
+
+
+def _lay_out_rows(collator: Collator) -> None:
+    """Ids and their columns may also come from the caller, or from a chat, in either type."""
+    offsets = torch.tensor([0, 1])
+    for of_ids, of_column, dtype in itertools.product(_DTYPES, repeat=3):
+        columns = {OFFSETS: torch.zeros(1, 2, dtype=of_column)}
+        tokens = Tokens(torch.zeros(1, dtype=of_ids), offsets, offsets[1:], 1, None, columns)
+        padding = Padding(1, 0, False, True, dtype)
+        collator.join(tokens, Frame(), dtype)
+        collator.pad(tokens, Frame(), padding)
+        collator.pad_column(tokens, Frame(), padding, OFFSETS)
