@@ -1,4 +1,4 @@
-"""Compares vLLM's `--tokenizer-mode gputok` with its `hf` mode. It needs no GPU and no weights.
+"""Compares vLLM's `--tokenizer-mode gputok` with its `auto` mode. It needs no GPU and no weights.
 
 gputok must be installed, since vLLM finds the plug-in through its entry point.
 
@@ -10,6 +10,7 @@ import logging
 import logging.handlers
 import os
 import pickle
+from unittest import mock
 
 from tools.integrations.common import LONG_TEXT, compare, model_argument
 
@@ -20,12 +21,16 @@ def renderer_for(name: str, mode: str):
     """The object that turns a server's prompts into ids, built from a command line as a server does."""
     from vllm.config import VllmConfig
     from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.platforms import current_platform
     from vllm.renderers import renderer_from_config
+    from vllm.tokenizers.registry import cached_get_tokenizer
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+    cached_get_tokenizer.cache_clear()  # Or both modes would get one and the same tokenizer.
     parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
     arguments = AsyncEngineArgs.from_cli_args(parser.parse_args(["--model", name, "--tokenizer-mode", mode]))
-    return renderer_from_config(VllmConfig(model_config=arguments.create_model_config()))
+    with mock.patch.object(current_platform, "check_and_update_config"):  # It prepares for running a model.
+        return renderer_from_config(VllmConfig(model_config=arguments.create_model_config()))
 
 
 def rendered_prompts(renderer):
@@ -80,7 +85,8 @@ CHECKS = {
 def main() -> None:
     name = model_argument(__doc__)
     os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_TARGET_DEVICE": "cpu"}  # Before vLLM is imported.
-    fast, plain = renderer_for(name, "gputok"), renderer_for(name, "hf")
+    fast, plain = renderer_for(name, "gputok"), renderer_for(name, "auto")
+    compare("vllm", f"the renderer, {type(plain).__name__}", type(fast), type(plain))
     # vLLM calls a pool of copies of the tokenizer, so the log is where their calls can be seen.
     log, logger = logging.handlers.BufferingHandler(1000), logging.getLogger("gputok")
     logger.addHandler(log)
