@@ -28,6 +28,7 @@ from gputok.collate.options import (
     EncodingOptions,
     Plan,
     RaggedOptions,
+    TextOptions,
     check_keywords,
     make_plan,
 )
@@ -300,13 +301,45 @@ class Tokenizer:
         plan = self._plan(options, CALL_OPTIONS, text_pair is not None)
         return length_batches(self._encoder, texts, text_pair, max_tokens, plan, options.get("generator"))
 
-    def chunk(self, texts: Any, max_tokens: int, overlap: int = 0, **options: Any) -> list[list[str]]:
+    @overload
+    def chunk(
+        self,
+        texts: Texts,
+        max_tokens: int,
+        overlap: int = 0,
+        *,
+        return_offsets: Literal[False] = False,
+        **options: Unpack[TextOptions],
+    ) -> list[list[str]]: ...
+
+    @overload
+    def chunk(
+        self,
+        texts: Texts,
+        max_tokens: int,
+        overlap: int = 0,
+        *,
+        return_offsets: Literal[True],
+        **options: Unpack[TextOptions],
+    ) -> list[list[tuple[int, int]]]: ...
+
+    def chunk(
+        self,
+        texts: Texts,
+        max_tokens: int,
+        overlap: int = 0,
+        *,
+        return_offsets: bool = False,
+        **options: Unpack[TextOptions],
+    ) -> list[list[str]] | list[list[tuple[int, int]]]:
         """Cuts each text into strings that each encode, with the template, to at most `max_tokens`.
 
         Without `overlap`, which is in tokens, they join to the text. Cuts prefer a paragraph, then a
-        line, a sentence and a word.
+        line, a sentence and a word. With `return_offsets`, each is a start and an end in code points.
         """
-        return chunk_texts(self, texts, max_tokens, overlap, options)
+        check_keywords(options, tuple(TextOptions.__annotations__))
+        counting = self._plan({**options, "dropout": 0, "dtype": torch.int32}, RAGGED_OPTIONS)
+        return chunk_texts(self._encoder, texts, counting, max_tokens, overlap, return_offsets)
 
     def pack(
         self, texts: Texts | Ragged | Mapping[str, torch.Tensor], **options: Unpack[RaggedOptions]

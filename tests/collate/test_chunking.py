@@ -5,6 +5,7 @@ import pytest
 
 from gputok import GputokError, Text
 from tests import trained
+from tests.helpers import on
 from tests.texts import TRICKY, odd_texts, sentences
 
 PROSE = " ".join(sentences(150))
@@ -58,6 +59,15 @@ def test_overlap(family, overlap):
     shared = [set(a.split()) & set(b.split()) for a, b in itertools.pairwise(chunks)]
     counts = tok.count([" ".join(common) for common in shared], add_special_tokens=False).tolist()
     assert statistics.mean(counts) > overlap / 2 and max(counts) <= overlap + 1
+
+
+@pytest.mark.parametrize("overlap", [0, 5])
+def test_offsets_say_where_each_chunk_lies(overlap, backend):
+    tok, texts = on(backend, trained.load("bert")), ["𝔘 " + PROSE[:900], "", "short"]
+    spans = tok.chunk(texts, 30, overlap, return_offsets=True)
+    assert [[text[a:b] for a, b in row] for text, row in zip(texts, spans)] == tok.chunk(texts, 30, overlap)
+    assert spans[1:] == [[], [(0, 5)]] and (spans[0][0][0], spans[0][-1][1]) == (0, len(texts[0]))
+    assert any(b > c for (_, b), (c, _) in itertools.pairwise(spans[0])) == bool(overlap)
 
 
 def test_options_and_containers():
