@@ -173,8 +173,8 @@ class Encodings(list[Any]):
         if source.original and None in sides:
             encoding = source.original(call, sample)
         else:
-            text, pair = (*sides, None)[:2]
-            encoding = self._post_processor.post_process(text, pair, call.options.add_special_tokens)
+            pair = sides[1] if call.rows.pairs else None
+            encoding = self._post_processor.post_process(sides[0], pair, call.options.add_special_tokens)
         if call.filling:
             encoding.pad(self._least, **call.filling._asdict())
         first, stop = bisect.bisect_left(self._samples, sample), bisect.bisect_right(self._samples, sample)

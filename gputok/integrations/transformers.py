@@ -160,6 +160,14 @@ class GputokTokenizer(PreTrainedTokenizerBase):
             self._source = EncodingSource(tok, processor_like(tok))
         return results.encode(self._source, call)[0]
 
+    def get_chat_template(self, chat_template: str | None = None, tools: list[Any] | None = None) -> str:
+        if callable(template := super().get_chat_template(chat_template, tools)):
+            raise UnsupportedError(
+                "transformers renders only Jinja, and this chat template is a function. "
+                "Call gputok_tokenizer.apply_chat_template, or pass chat_template."
+            )
+        return template
+
     def _encode_marked_chats(self, call: TokenizerCall) -> BatchEncoding:
         """Chats in which `apply_chat_template` has marked the control tokens that are to stay text."""
         options, cut = call.options, call.truncating

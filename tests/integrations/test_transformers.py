@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from gputok import Tokenizer
+from gputok import Tokenizer, UnsupportedError
 from tests import trained
 from tests.texts import sentences
 
@@ -174,6 +174,13 @@ def test_the_configs_control_token_keys(listed, sanitizes, tmp_path):
     found, expected = (t.apply_chat_template([chat, chat * 2], **options) for t in (adapter, reference))
     assert found.tolist() == expected.tolist()
     assert found[0].tolist().count(adapter.convert_tokens_to_ids("<tool>")) == (not (sanitizes and listed))
+
+
+def test_a_template_that_is_a_function_is_refused_by_name():
+    tok = trained.load("gpt2")
+    tok.chat_template = lambda messages, **_: [message["content"] for message in messages]
+    with pytest.raises(UnsupportedError, match="is a function"):
+        tok.as_transformers().apply_chat_template([{"role": "user", "content": "Hi"}])
 
 
 def test_a_sampled_calls_tokens_are_those_of_its_ids():
