@@ -39,7 +39,7 @@ class InstantGpu(Gpu):
     """Every run succeeds, with no tokens. Only the bounds of slices are true, and they are found once."""
 
     def __init__(self):
-        super().__init__(CPU, driver.Context(0, _IdleDriver()))
+        super().__init__(CPU, driver.DriverContext(0, _IdleDriver()))
         self._bounds, self._answer, self._true = {}, None, torch.ones(1)
         self._pinned = functools.cache(lambda bits, dtype: torch.zeros(1 << bits, dtype=dtype))
 

@@ -10,7 +10,7 @@ from benchmarks.data import corpus, megabytes, tokenizer_bytes
 from benchmarks.report import Table
 from gputok import Tokenizer
 from gputok.backends.cpu.backend import CpuBackend
-from gputok.backends.cpu.program import Launcher
+from gputok.backends.program import Launcher
 from gputok.collate.encoder import Encoder
 from gputok.structures.tensors import CPU
 

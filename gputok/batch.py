@@ -7,10 +7,15 @@ import torch
 
 from gputok.errors import InvalidValueError, check_index
 from gputok.inputs.containers import BAD_OFFSETS
+from gputok.limits import IGNORED_ID
 from gputok.stages.stream import INVALID_OFFSETS, INVALID_TEXT
 
 _FAILURES = {INVALID_TEXT: "The text is not valid UTF-8.", INVALID_OFFSETS: BAD_OFFSETS}
 _OUTGROWN = 'The normalised text outgrew its buffers. Use padding="longest", which can retry.'
+
+
+def labels_of(ids: torch.Tensor, learnt: torch.Tensor) -> torch.Tensor:
+    return torch.where(learnt, ids.long(), IGNORED_ID)
 
 
 class Batch(dict[str, Any]):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 from gputok import spec
-from gputok.backends.cpu.trace import Piece, trace
+from gputok.backends.trace import Piece, trace
 from gputok.errors import InvalidTypeError, InvalidValueError, RowIndexError, check_choice
 from gputok.formats.hf_steps import strip_steps
 from gputok.patterns.parser import parse

@@ -9,14 +9,13 @@ import numpy as np
 import torch
 
 from gputok.backends.devices import resolve_device
-from gputok.batch import Batch
+from gputok.batch import Batch, labels_of
 from gputok.chat.conversation import Conversation
 from gputok.chat.options import Conversations, Labels, Messages, TemplateFunction, Tools, Truncation
 from gputok.collate.chunking import chunk_texts
 from gputok.collate.counting import count_tokens
 from gputok.collate.cutting_encoder import CuttingEncoder
 from gputok.collate.encoder import Encoder, encoder_for
-from gputok.collate.extras import labels_of
 from gputok.collate.function_encoder import FunctionEncoder
 from gputok.collate.length_batches import length_batches
 from gputok.collate.options import (
@@ -217,6 +216,8 @@ class Tokenizer:
         """
         if text is None and text_target is not None:
             text, text_target = text_target, None
+        if text is None:
+            raise InvalidTypeError("Expected a string or a sequence of strings, not NoneType.")
         plan = self._plan(options, CALL_OPTIONS, text_pair is not None)
         batch = self._encoder.batch(text, text_pair, _trusting(text, plan), options.get("generator"))
         if text_target is not None:

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from gputok import spec as specs
-from gputok.backends.cpu.trace import normalize_all
+from gputok.backends.trace import normalize_all
 from gputok.compile.pipeline import matched_texts
 from gputok.normalized import after_function
 from gputok.spec import Spec

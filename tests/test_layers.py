@@ -69,6 +69,10 @@ def test_there_is_no_import_circle():
     assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) == len(IMPORTS)
 
 
+def test_only_the_back_ends_know_the_cpus():
+    assert [(a, b) for a, b in PAIRS if b.startswith("backends/cpu/") and not a.startswith("backends/")] == []
+
+
 def test_only_one_module_chooses_a_back_end():
     assert {a for a, b in PAIRS if b.startswith("backends/cuda/") and not a.startswith("backends/cuda/")} == {
         "backends/devices"

@@ -6,7 +6,7 @@ from array import array
 
 import torch
 
-from gputok.backends.cpu.program import Launcher
+from gputok.backends.program import Launcher
 from gputok.runtime.signature import FAULTS, METER_WORDS, flatten
 
 _random = random.Random(0)

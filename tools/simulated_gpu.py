@@ -168,7 +168,7 @@ class SimulatedGpu(Gpu):
             itertools.count(seed << 20),
         )
         self._tables = weakref.WeakValueDictionary()
-        super().__init__(CPU, driver.Context(0, SimulatedDriver(weakref.proxy(self))))
+        super().__init__(CPU, driver.DriverContext(0, SimulatedDriver(weakref.proxy(self))))
 
     def empty(self, shape, dtype):
         """Aligned as a device's memory is, with a gap after it."""

@@ -51,7 +51,7 @@ class Chunk(NamedTuple):
         return Frame(slots, skip=backend.letter_sizes[letter - ord("a")])
 
 
-class Numbering:
+class PartNumbering:
     """Takes chunks in order, and makes the offsets and word ids of a row's parts go on from each other."""
 
     def __init__(self) -> None:

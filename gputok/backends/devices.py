@@ -8,7 +8,6 @@ import torch
 from gputok.backends.cpu.backend import CpuBackend
 from gputok.backends.cpu.collate import CpuCollator
 from gputok.backends.cpu.decode import CpuDecodeDriver
-from gputok.backends.cpu.program import Launcher
 from gputok.backends.cuda import checks
 from gputok.backends.cuda.backend import CudaBackend
 from gputok.backends.cuda.collate import CudaCollator
@@ -17,6 +16,7 @@ from gputok.backends.cuda.gpu import Gpu, gpu_at
 from gputok.backends.cuda.runner import builds_for
 from gputok.backends.decoding import DecodeDriver
 from gputok.backends.interface import Backend, Collator
+from gputok.backends.program import Launcher
 from gputok.compile.pipeline import Pipeline
 from gputok.compile.schedule import Mode
 from gputok.errors import DeviceError, InvalidValueError

@@ -15,7 +15,7 @@ from gputok.inputs.text import Text
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.signature import Signature
 
-Source = HostRows | Text
+Input = HostRows | Text
 
 
 class Collator(ABC):
@@ -56,23 +56,23 @@ class Backend(ABC):
         """The builds that the mode's schedule needs."""
 
     @abstractmethod
-    def source_of(self, text: Text) -> Source:
+    def source_of(self, text: Text) -> Input:
         """The form in which this back end would rather read a `Text`."""
 
-    def source_of_strings(self, texts: Sequence[object]) -> Source:
+    def source_of_strings(self, texts: Sequence[object]) -> Input:
         """The same for a list, whose items may prove not to be strings."""
         return rows_of_strings(texts)
 
     @abstractmethod
-    def fits_one_run(self, source: Source, request: Request) -> bool:
+    def fits_one_run(self, source: Input, request: Request) -> bool:
         """Whether a batch is small enough for `encode`."""
 
     @abstractmethod
-    def encode(self, source: Source, request: Request) -> Tokens:
+    def encode(self, source: Input, request: Request) -> Tokens:
         """One run. It raises `BadText` if a row is not Unicode."""
 
     @abstractmethod
-    def encode_in_parts(self, source: Source, request: Request, frame: Frame, dtype: torch.dtype) -> Joined:
+    def encode_in_parts(self, source: Input, request: Request, frame: Frame, dtype: torch.dtype) -> Joined:
         """As many runs as a large batch needs."""
 
     @abstractmethod

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from gputok.chat.layout import Layout, Renderer
+from gputok.chat.layout import ChatLayout, Renderer
 from gputok.chat.messages import ANSWER, CALL, CALL_VALUE, QUESTION, RESULT, SYSTEM, Message, with_own_role
 from gputok.errors import InvalidValueError
 
@@ -45,7 +45,7 @@ class Header(NamedTuple):
     beginnings: list[str]  # Ever shorter, down to its first tag or word.
 
 
-class Frame(NamedTuple):
+class TurnFrame(NamedTuple):
     header: str  # The generation prompt, or a beginning of it.
     ending: str  # The closing token, and the whitespace after it,
     spaces: int  # of which there is this much.
@@ -78,7 +78,7 @@ class Habits:
         self._start = [SYSTEM | {"content": " ".join(switches)}] if switches else []
         self._delimiter = renderer.guard.control.delimiter
 
-    def _layout(self, *messages: Message, prompts: bool = False) -> Layout | None:
+    def _layout(self, *messages: Message, prompts: bool = False) -> ChatLayout | None:
         try:
             return self.renderer.layout(list(map(with_own_role, messages)), add_generation_prompt=prompts)
         except InvalidValueError:  # The template refuses such a conversation.
@@ -98,7 +98,7 @@ class Habits:
         )
         return form._replace(arguments_as_json=not shows(CALL_VALUE, form, QUESTION, CALL, RESULT))
 
-    def _sample(self, *messages: Message, prompts: bool = False) -> Layout | None:
+    def _sample(self, *messages: Message, prompts: bool = False) -> ChatLayout | None:
         """Its regions count from the first of `messages`."""
         layout = self._layout(*map(self.form().of, [*self._start, *messages]), prompts=prompts)
         shift = len(self._start)
@@ -175,7 +175,7 @@ class Habits:
         return Closing(tuple(filter(None, closers)), after_loop, by_opener)
 
     @_remembered
-    def frames(self) -> list[Frame]:
+    def frames(self) -> list[TurnFrame]:
         """The ways in which the loop frames an answer to a user, with the longest header first."""
         header, closers, endings = self.header(False), self.closing().tokens, {}
         for layout in filter(
@@ -185,9 +185,9 @@ class Habits:
             if (found := self.token_before(layout.text, start, end)) and found[0] in closers:
                 endings[layout.text[found.start() : end]] = end - found.end()
         headers = [header.text, *(text for text in header.beginnings if text != header.text)]
-        return [Frame(text, ending, spaces) for text in headers for ending, spaces in endings.items()]
+        return [TurnFrame(text, ending, spaces) for text in headers for ending, spaces in endings.items()]
 
-    def _closer_in(self, layout: Layout | None) -> str:
+    def _closer_in(self, layout: ChatLayout | None) -> str:
         """The token that closes a sample's answer."""
         if not layout or (at := _end_of_answer(layout)) < 0:
             return ""
@@ -244,7 +244,7 @@ class Habits:
         return found[-1] if found and not text[found[-1].end() : end].strip() else None
 
 
-def _end_of_answer(layout: Layout) -> int:
+def _end_of_answer(layout: ChatLayout) -> int:
     at = layout.text.find(ANSWER["content"])
     return at + len(ANSWER["content"]) if at >= 0 else -1
 

@@ -21,7 +21,7 @@ class Mark(NamedTuple):
     message: int | None  # Whose text it is around, or None for a {% generation %} block.
 
 
-class Layout(NamedTuple):
+class ChatLayout(NamedTuple):
     text: str
     regions: dict[int, list[Span]]  # By message: what the template's loops wrote for it, in order.
     marks: Sequence[Mark]
@@ -41,12 +41,12 @@ class Renderer:
     def text(self, messages: Sequence[Message], **changes: object) -> str:
         return "".join(self._output(messages, changes)[0])
 
-    def layout(self, messages: Sequence[Message], **changes: object) -> Layout:
+    def layout(self, messages: Sequence[Message], **changes: object) -> ChatLayout:
         """Each message must have a role string of its own, as `with_own_role` gives it."""
         pieces, steps = self._output(messages, changes)
-        return Layout("".join(pieces), _regions(messages, pieces, steps), (), pieces)
+        return ChatLayout("".join(pieces), _regions(messages, pieces, steps), (), pieces)
 
-    def marked_layout(self, messages: Sequence[Message], **changes: object) -> Layout:
+    def marked_layout(self, messages: Sequence[Message], **changes: object) -> ChatLayout:
         """With marks around each message's text. They may change what the template does."""
         opening, closing = self.guard.mark_chars
 
@@ -65,7 +65,7 @@ class Renderer:
         ]
         return self._without_marks(messages, self._output(messages, changes))
 
-    def block_layout(self, messages: Sequence[Message]) -> Layout:
+    def block_layout(self, messages: Sequence[Message]) -> ChatLayout:
         """With marks around each {% generation %} block, unless they would change the text."""
         start, end = (f"{char};" for char in self.guard.mark_chars)
         output = self._output(messages, {BLOCK_START: start, BLOCK_END: end})
@@ -85,7 +85,7 @@ class Renderer:
             ) from error
         return self.guard.unescape(pieces), steps
 
-    def _without_marks(self, messages: Sequence[Message], output: Output) -> Layout:
+    def _without_marks(self, messages: Sequence[Message], output: Output) -> ChatLayout:
         (opening, closing), pieces, marks, size = self.guard.mark_chars, [], [], 0
         pattern = re.compile(f"([{opening}{closing}])([0-9]*);")
         for piece in output[0]:
@@ -98,7 +98,7 @@ class Renderer:
                 piece = "".join(split[::3])
             pieces.append(piece)
             size += len(piece)
-        return Layout("".join(pieces), _regions(messages, pieces, output[1]), marks, pieces)
+        return ChatLayout("".join(pieces), _regions(messages, pieces, output[1]), marks, pieces)
 
 
 def _regions(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gputok.chat.habits import Habits
-from gputok.chat.layout import Layout
+from gputok.chat.layout import ChatLayout
 from gputok.chat.messages import REASONING_FIELDS, SYSTEM_ROLES, Message, text_of
 from gputok.errors import InvalidValueError
 
@@ -14,7 +14,7 @@ _SAID = "content", "tool_calls", *REASONING_FIELDS
 _NOT_SAID = "type", "id"  # Keys whose values steer a template, and are often not written.
 
 
-def unseen_messages(layout: Layout, messages: Sequence[Message], habits: Habits) -> list[int]:
+def unseen_messages(layout: ChatLayout, messages: Sequence[Message], habits: Habits) -> list[int]:
     """The messages whose text or calls are not plainly to be seen in the place that is theirs."""
     text, regions, unseen = layout.text, layout.regions, []
     pieces = () if regions else set(layout.pieces)
@@ -58,7 +58,7 @@ def _shows_calls(calls: object, region: str, habits: Habits) -> bool:
 
 
 def check_written(
-    layout: Layout, messages: Sequence[Message], unseen: Sequence[int], habits: Habits, first: int = 0
+    layout: ChatLayout, messages: Sequence[Message], unseen: Sequence[int], habits: Habits, first: int = 0
 ) -> None:
     """Renders the conversation again with a mark in each string of those messages, and looks for them.
 
@@ -104,7 +104,7 @@ def _marked(value: Any, mark: str) -> Any:
     return f"{mark}{value}{mark}" if isinstance(value, str) and value.strip() else value
 
 
-def _has_effect(layout: Layout, messages: Sequence[Message], index: int, habits: Habits) -> bool:
+def _has_effect(layout: ChatLayout, messages: Sequence[Message], index: int, habits: Habits) -> bool:
     try:
         others = [*messages[:index], *messages[index + 1 :]]
         return index in layout.regions or habits.renderer.text(others) != layout.text

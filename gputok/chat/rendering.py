@@ -23,7 +23,7 @@ _KEYWORDS = *CALL_OPTIONS, "add_generation_prompt", "continue_final_message", "t
 _MOST_CACHED = 64  # Templates of one tokenizer, and sets of keywords of one template.
 
 
-class Format(NamedTuple):
+class ChatFormat(NamedTuple):
     """What is worked out once for a template and a tokenizer."""
 
     template: Template
@@ -31,10 +31,10 @@ class Format(NamedTuple):
     facts: dict[str, dict]  # For `Habits`, by the keywords that they hold for.
 
 
-_formats: weakref.WeakKeyDictionary[Encodes, dict[object, Format]] = weakref.WeakKeyDictionary()
+_formats: weakref.WeakKeyDictionary[Encodes, dict[object, ChatFormat]] = weakref.WeakKeyDictionary()
 
 
-def _format_of(tok: Encodes, source: str | TemplateFunction) -> Format:
+def _format_of(tok: Encodes, source: str | TemplateFunction) -> ChatFormat:
     known, listed = _formats.setdefault(tok, {}), tok._state[0].settings.chat_control_tokens
     key = source if isinstance(source, str) else id(source), None if listed is None else tuple(listed)
     if (found := known.get(key)) is None:
@@ -42,7 +42,7 @@ def _format_of(tok: Encodes, source: str | TemplateFunction) -> Format:
         control = ControlTokens(tok, template.spelling, template.searched, template.is_function)
         if len(known) >= _MOST_CACHED:
             known.clear()
-        found = known[key] = Format(template, control, {})
+        found = known[key] = ChatFormat(template, control, {})
     return found
 
 
@@ -114,7 +114,7 @@ class _Renderers:
     ) -> None:
         self._tok, self._template, self._guard_type, self._texts = tok, template, guard_type, texts
         self._guards: dict[ControlTokens, Guard] = {}
-        self._renderers: dict[int, tuple[Renderer, Format]] = {}  # By the id of the variables.
+        self._renderers: dict[int, tuple[Renderer, ChatFormat]] = {}  # By the id of the variables.
         self._habits: dict[tuple[object, ...], Habits] = {}
 
     def habits_for(self, variables: _Variables, first: Message) -> Habits:
@@ -124,7 +124,7 @@ class _Renderers:
             self._habits[key] = Habits(renderer, _facts_for(chosen, renderer, switches), switches)
         return self._habits[key]
 
-    def _add(self, variables: _Variables) -> tuple[Renderer, Format]:
+    def _add(self, variables: _Variables) -> tuple[Renderer, ChatFormat]:
         has_tools = variables.values.get("tools") is not None
         source = choose_template(self._template, self._tok._state[0].settings.chat_template, has_tools)
         chosen = _format_of(self._tok, source)
@@ -163,7 +163,7 @@ def _switches(first: Message, template: Template) -> list[str]:
     return [word for word in template.searched if word in text and not word.isalpha() and word.strip()]
 
 
-def _facts_for(chosen: Format, renderer: Renderer, switches: list[str]) -> dict:
+def _facts_for(chosen: ChatFormat, renderer: Renderer, switches: list[str]) -> dict:
     variables = renderer.variables
     kinds = {name: bool(variables.get(name)) for name in ("tools", "documents")}
     key = repr((variables | kinds | {"add_generation_prompt": None, "strftime_now": None}, switches))

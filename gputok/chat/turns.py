@@ -10,7 +10,7 @@ import functools
 from collections.abc import Sequence
 
 from gputok.chat.habits import Habits, Header, shared_length
-from gputok.chat.layout import NOBODY, Layout, Mark
+from gputok.chat.layout import NOBODY, ChatLayout, Mark
 from gputok.chat.messages import SYSTEM_ROLES, Message
 from gputok.collate.parts import Span
 from gputok.errors import InvalidTypeError, InvalidValueError
@@ -29,7 +29,9 @@ def model_turns(messages: Sequence[Message], habits: Habits) -> list[int]:
 class Turns:
     """One conversation. `is_plain` says that each message's text was seen in the place that is its own."""
 
-    def __init__(self, layout: Layout, messages: Sequence[Message], habits: Habits, is_plain: bool) -> None:
+    def __init__(
+        self, layout: ChatLayout, messages: Sequence[Message], habits: Habits, is_plain: bool
+    ) -> None:
         self._layout, self._messages, self._habits, self._is_plain = layout, messages, habits, is_plain
         self._text, self._renderer = layout.text, habits.renderer
         self._turns = model_turns(messages, habits)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from gputok.backends.cpu.building import compile_spec
+from gputok.backends.building import compile_spec
 from gputok.backends.devices import CudaDecodeDriver, backend_for, cuda_kernels
 from gputok.backends.interface import Collator
 from gputok.backends.request import OFFSETS, Frame, Padding, Tokens

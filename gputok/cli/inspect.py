@@ -27,7 +27,7 @@ def inspect(
     from rich.table import Table
     from rich.text import Text as Styled
 
-    from gputok.backends.cpu.trace import pieces_after_each_step
+    from gputok.backends.trace import pieces_after_each_step
     from gputok.compile.lowering import lower
     from gputok.compile.schedule import Mode
     from gputok.formats.settings import ROLES

@@ -1,13 +1,13 @@
 """Counts tokens a slice of the texts at a time, so that only that slice's ids ever exist."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from operator import length_hint
 from typing import Any
 
 import numpy as np
 import torch
 
-from gputok.collate.words import rows_of_words
+from gputok.collate.fitting import rows_of_words
 from gputok.errors import InvalidValueError, renumbering
 from gputok.inputs.batching import batch_bounds, batched
 from gputok.inputs.containers import as_list, checked_offsets, is_arrow
@@ -29,7 +29,7 @@ def count_tokens(encode: Callable[..., Ragged], sides: list[Texts], are_words: b
     return torch.cat(counts) if counts else encode(*([] for _ in sides)).lengths
 
 
-def _slices(sides: list[Any], are_words: bool) -> Iterator[list[Texts]]:
+def _slices(sides: list[Any], are_words: bool) -> Iterator[Sequence[Texts]]:
     first = sides[0]
     if are_words:
         yield from _slices_of_rows([rows_of_words(side) for side in sides], _SLICE // _WORD)
@@ -43,7 +43,7 @@ def _slices(sides: list[Any], are_words: bool) -> Iterator[list[Texts]]:
         yield from _slices_of_rows([s if isinstance(s, Text) else as_list(s) for s in sides], _SLICE)
 
 
-def _slices_of_rows(sides: list[Any], size: int) -> Iterator[list[Texts]]:
+def _slices_of_rows(sides: list[Any], size: int) -> Iterator[Sequence[Texts]]:
     if len(sides[0]) != len(sides[-1]):
         raise InvalidValueError(
             f"text has {len(sides[0])} rows but text_pair has {len(sides[-1])}. They must be as many."

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 
 from gputok.backends import batches
-from gputok.backends.cpu.building import compile_spec
+from gputok.backends.building import compile_spec
 from gputok.backends.devices import backend_for, collator_for, usable
 from gputok.backends.interface import Backend
 from gputok.backends.request import NO_LIMIT, Frame, Padding, Request, Tokens
 from gputok.batch import Batch
-from gputok.collate import fitting, operator
+from gputok.collate import operator
+from gputok.collate.fitting import fit, flatten_words, group_words, rows_of_words, side_by_side
 from gputok.collate.layouts import (
     MASK_EXTRAS,
     Deliver,
@@ -22,7 +23,6 @@ from gputok.collate.layouts import (
     ragged_of,
 )
 from gputok.collate.options import Plan
-from gputok.collate.words import flatten_words, group_words, rows_of_words
 from gputok.compile.schedule import Mode
 from gputok.errors import InvalidTypeError, renumbering
 from gputok.inputs.text import Text, Texts, TrustedText
@@ -90,7 +90,7 @@ class Encoder:
         sides = (texts, pairs)[: 1 + plan.pair]
         runner = self.backend.runner_for(*sides, request=plan.request)
         tokens = [self._all_tokens(runner, side, plan, generator) for side in sides]
-        fitted, samples = fitting.fit(fitting.side_by_side(*tokens) if plan.pair else tokens[0], plan)
+        fitted, samples = fit(side_by_side(*tokens) if plan.pair else tokens[0], plan)
         return FittedRows(fitted, plan, runner.collator, self._delivery_from(runner), samples)
 
     def fitted_from(self, rows: Ragged, plan: Plan) -> FittedRows:
@@ -105,7 +105,7 @@ class Encoder:
             None,
             rows.columns,
         )
-        fitted, samples = fitting.fit(tokens, plan)
+        fitted, samples = fit(tokens, plan)
         return FittedRows(
             fitted, plan, collator, None if collator.device == self.device else self._move, samples
         )

@@ -9,8 +9,7 @@ import torch
 from gputok.backends.interface import Collator
 from gputok.backends.layout import Matrix
 from gputok.backends.request import BLANKS, NO_LIMIT, OFFSETS, Joined, Padding, Tokens
-from gputok.batch import Batch
-from gputok.collate.extras import labels_of
+from gputok.batch import Batch, labels_of
 from gputok.collate.options import Plan
 from gputok.errors import InvalidValueError
 from gputok.ragged import Ragged

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from gputok.batch import Batch
-from gputok.collate.extras import labels_of
+from gputok.batch import Batch, labels_of
 from gputok.errors import InvalidValueError
 from gputok.ragged import Ragged, as_ragged
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gputok import spec as specs
-from gputok.compile.plan import as_map, useful_splitters
+from gputok.compile.steps import as_map, useful_splitters
 from gputok.models.bpe import has_affixes, has_every_byte
 from gputok.patterns.automaton import INSIDE, Automata, compile_pattern
 from gputok.spec import AddedToken, Spec, Step

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from gputok import spec as specs
 from gputok.compile import for_cpu, for_cuda
 from gputok.compile.pipeline import Pipeline
-from gputok.compile.plan import plan_stages, useful_splitters
 from gputok.compile.schedule import IndexWords, Mode, Schedule, Stage, Target
+from gputok.compile.steps import stages_for, useful_splitters
 from gputok.compile.word_marks import keeping_spaces
 from gputok.models.piece_table import new_piece_table
 from gputok.spec import SentencePieceBpeModel, Step
@@ -32,7 +32,7 @@ def lower(pipeline: Pipeline, target: Target, mode: Mode) -> Schedule:
 @functools.lru_cache(maxsize=64)
 def lower_steps(steps: tuple[Step, ...], target: Target, mode: Mode) -> tuple[Stage, ...]:
     """The stages for some steps alone, with no added tokens and no model."""
-    return tuple(_PASSES[target](list(plan_stages(steps)), mode))
+    return tuple(_PASSES[target](list(stages_for(steps)), mode))
 
 
 def _lower(pipeline: Pipeline, target: Target, mode: Mode, on_bytes: bool) -> Schedule:
@@ -40,7 +40,7 @@ def _lower(pipeline: Pipeline, target: Target, mode: Mode, on_bytes: bool) -> Sc
     splitters = useful_splitters(spec)[: -1 if on_bytes else None]
     stages = [
         *([Stage(pipeline.early, "added tokens, in the raw text")] if pipeline.early else []),
-        *plan_stages(spec.normalizers),
+        *stages_for(spec.normalizers),
         *([Stage(pipeline.late, "added tokens, in the normalised text")] if pipeline.late else []),
         *_splitting(splitters, mode),
         *_words_and_fragments(pipeline, mode),
@@ -61,13 +61,13 @@ def _lower(pipeline: Pipeline, target: Target, mode: Mode, on_bytes: bool) -> Sc
 def _splitting(splitters: tuple[Step, ...], mode: Mode) -> tuple[Stage, ...]:
     """Words that keep their spaces need no prefix. Origins then take one more stage."""
     if not mode.has_origins:
-        return plan_stages(keeping_spaces(splitters))
+        return stages_for(keeping_spaces(splitters))
     kept = keeping_spaces(splitters, BLANKS)
     if kept == splitters:
-        return plan_stages(splitters)
+        return stages_for(splitters)
     count = 1 + max(k for k, step in enumerate(kept) if isinstance(step, specs.Split))
     borrow = Stage(BorrowOrigins(), "a blank that a word keeps gets the origin that a prefix would")
-    return *plan_stages(kept[:count]), borrow, *plan_stages(kept[count:])
+    return *stages_for(kept[:count]), borrow, *stages_for(kept[count:])
 
 
 def _reads_bytes(pipeline: Pipeline, mode: Mode) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from gputok import spec as specs
 from gputok.compile.cuts import Cuts, find_cuts
-from gputok.compile.plan import useful_splitters
+from gputok.compile.steps import useful_splitters
 from gputok.compile.word_marks import with_spaces_for_marks
 from gputok.models import bpe, unigram
 from gputok.models.model import BuiltModel

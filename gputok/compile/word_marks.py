@@ -11,7 +11,7 @@ import math
 from dataclasses import replace
 
 from gputok import spec as specs
-from gputok.compile.plan import useful_splitters
+from gputok.compile.steps import useful_splitters
 from gputok.models import bpe
 from gputok.spec import WORD_MARK, BpeModel, Pattern, Spec, Split, Step, UnigramModel
 from gputok.unicode.tables import char_class

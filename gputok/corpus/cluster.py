@@ -16,7 +16,7 @@ from gputok.tokenizer import Tokenizer
 _RETRIES = 5
 
 
-class _Worker:
+class _Actor:
     def __init__(self, tok: Tokenizer, on_gpu: bool, options: Options, folder: Path) -> None:
         torch.set_num_threads(4 if on_gpu else 1)
         self.tok, self.options, self.folder = tok.to("cuda") if on_gpu else tok, options, folder
@@ -55,7 +55,7 @@ def make_shards_on_ray(
             max_restarts=_RETRIES,
             max_task_retries=_RETRIES,
             scheduling_strategy="SPREAD",
-        )(_Worker)
+        )(_Actor)
         shared, count = ray.put(tok.to("cpu")), gpus or max(int(resources.get("CPU", 1)), 1)
         actors = [worker.remote(shared, gpus > 0, options, folder) for _ in range(min(count, len(shards)))]
         pool = ray.util.ActorPool(actors)

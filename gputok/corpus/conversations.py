@@ -26,7 +26,7 @@ _TEXT_PARTS = "text", "input_text", "output_text"
 Message = dict[str, Any]
 
 
-class Conversation(TypedDict):
+class ChatRecord(TypedDict):
     """As `encode_chats` takes it."""
 
     messages: list[Message]
@@ -41,7 +41,7 @@ class Completion(NamedTuple):
     completion: str
 
 
-def conversation_in(record: Record, field: str | None) -> Conversation | Completion:
+def conversation_in(record: Record, field: str | None) -> ChatRecord | Completion:
     """`field` holds the messages, if the user named it."""
     if field is None:
         names = next((names for names in FORMATS if all(record.get(n) is not None for n in names)), None)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from gputok.collate.extras import labels_of
+from gputok.batch import labels_of
 from gputok.corpus.indexed import GAPS, Shard
 from gputok.corpus.manifest import FileEntry, read_manifest
 from gputok.corpus.mapping import map_file

@@ -8,7 +8,7 @@ import torch
 
 from gputok.collate.options import EncodingOptions
 from gputok.collate.parts import Markup
-from gputok.corpus.conversations import Completion, Conversation
+from gputok.corpus.conversations import ChatRecord, Completion
 from gputok.corpus.manifest import Counts, Options
 from gputok.corpus.records import Block, bad_record
 from gputok.errors import GputokError, InvalidValueError
@@ -71,7 +71,7 @@ def encode_block(tok: Tokenizer, block: Block, options: Options) -> Encoded:
 
 
 def _encode_both_kinds(
-    tok: Tokenizer, documents: Sequence[Conversation | Completion], options: Options
+    tok: Tokenizer, documents: Sequence[ChatRecord | Completion], options: Options
 ) -> _Rows:
     is_text = np.array([isinstance(document, Completion) for document in documents], bool)
     kinds = []
@@ -92,7 +92,7 @@ def _encode_both_kinds(
     return _Rows(ids, mask, lengths, problems)
 
 
-def _encode_conversations(tok: Tokenizer, conversations: Sequence[Conversation], options: Options) -> _Rows:
+def _encode_conversations(tok: Tokenizer, conversations: Sequence[ChatRecord], options: Options) -> _Rows:
     from gputok.chat.fitting import TooLongError  # Jinja takes a while to import.
 
     if not tok.chat_template:

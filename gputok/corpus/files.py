@@ -31,7 +31,7 @@ from gputok.corpus.splits import chosen_splits, files_of_split
 from gputok.errors import InvalidValueError, NotFoundError
 from gputok.formats.checks import StrPath, as_path, field, naming, parse_json, read_file
 
-Source = StrPath | Dataset | Mapping[str, Dataset]  # The last is a `DatasetDict`.
+CorpusSource = StrPath | Dataset | Mapping[str, Dataset]  # The last is a `DatasetDict`.
 
 # Files that are about a dataset, and hold none of its documents.
 _NOTES = re.compile(
@@ -51,7 +51,7 @@ class Choice(NamedTuple):
 
 
 def find_files(
-    sources: Iterable[Source], options: Options, choice: Choice, earlier: Manifest | None = None
+    sources: Iterable[CorpusSource], options: Options, choice: Choice, earlier: Manifest | None = None
 ) -> list[InputFile]:
     """The files in the order given, with folders and globs sorted, each checked to be of its kind.
 
@@ -94,7 +94,7 @@ class _Finder:
         self.left_out: dict[str, list[Path]] = defaultdict(list)  # By the reason.
         self.holds_corpus = functools.cache(_holds_corpus)
 
-    def add(self, source: Source) -> None:
+    def add(self, source: CorpusSource) -> None:
         if isinstance(source, Mapping):
             chosen = chosen_splits("The DatasetDict", list(map(str, source)), self.choice.split)
             for name in filter(chosen.__contains__, source):

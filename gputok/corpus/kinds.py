@@ -43,7 +43,7 @@ class Dataset(Protocol):
     def __getitem__(self, rows: slice) -> Any: ...
 
 
-class Layout(NamedTuple):
+class FileLayout(NamedTuple):
     """How a CSV or TSV file is written."""
 
     delimiter: str
@@ -62,7 +62,7 @@ class InputFile(NamedTuple):
     sample_sha256: str  # Of its first and last 64 KiB.
     kind: str
     number: int = 0  # Among the inputs.
-    layout: Layout | None = None
+    layout: FileLayout | None = None
     dataset: Dataset | None = None  # In place of a file. Its slices are Arrow tables.
 
     @property

@@ -20,7 +20,7 @@ from gputok.corpus.kinds import (
 )
 from gputok.corpus.manifest import Options
 from gputok.corpus.readers import delimited, json_values, lines
-from gputok.corpus.records import Job, wrong_kind
+from gputok.corpus.records import RecordJob, wrong_kind
 from gputok.errors import FormatError, GputokError, InvalidValueError, check_installed
 
 _HEAD_BYTES = 1 << 16
@@ -56,7 +56,7 @@ def checked(file: InputFile, options: Options) -> InputFile:
         return _reader(file).checked(file, options)
 
 
-def read_part(part: Part, options: Options) -> Iterator[Job]:
+def read_part(part: Part, options: Options) -> Iterator[RecordJob]:
     """Reading is sequential, but the jobs can be parsed side by side."""
     with _naming_damage(part.file):
         yield from _reader(part.file).read(part, options)

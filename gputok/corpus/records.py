@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
-from gputok.corpus.conversations import FORMATS, FORMATS_IN_WORDS, Completion, Conversation, conversation_in
+from gputok.corpus.conversations import FORMATS, FORMATS_IN_WORDS, ChatRecord, Completion, conversation_in
 from gputok.corpus.fields import ABSENT, BadRecord, Miswritten, as_text, field_names, look_up
 from gputok.corpus.manifest import DEFAULT_FIELD, Options
 from gputok.errors import FormatError, InvalidTypeError, InvalidValueError
@@ -15,7 +15,7 @@ RECORDS_SEARCHED = 1000  # For a good one, before deciding that the file or the 
 SKIP_HINT = " To skip and count such records, pass --skip-bad."
 _FIELDS_SHOWN = 40
 
-Document = str | Conversation | Completion
+Document = str | ChatRecord | Completion
 Raw = TypeVar("Raw")  # A record before it is parsed.
 
 
@@ -43,7 +43,7 @@ class Block(NamedTuple):
     numbers: Sequence[int] = ()  # Of the record of each document in a list.
 
 
-class Job(NamedTuple):
+class RecordJob(NamedTuple):
     """A block that has been read. It pickles, so that any thread or process can parse it."""
 
     parse: Callable[[Options], Block]

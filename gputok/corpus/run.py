@@ -12,7 +12,7 @@ from typing import cast
 
 from gputok.corpus import indexed
 from gputok.corpus.encoding import text_options
-from gputok.corpus.files import Choice, Source, find_files
+from gputok.corpus.files import Choice, CorpusSource, find_files
 from gputok.corpus.folder import check_same_run, earlier_manifest, finished_shards, locked
 from gputok.corpus.kinds import InputFile
 from gputok.corpus.manifest import (
@@ -46,7 +46,7 @@ _WORK_PER_SAVE = 10
 
 
 def tokenize_corpus(
-    source: Source | Iterable[Source],
+    source: CorpusSource | Iterable[CorpusSource],
     out: StrPath,
     tok: Tokenizer | None = None,
     *,
@@ -85,7 +85,9 @@ def tokenize_corpus(
     _check_arguments(tok, field, chat, max_length, transform)
     folder = as_path(out).absolute()
     is_one = isinstance(source, str | os.PathLike | Mapping) or hasattr(source, "with_format")
-    sources = cast(list[Source], [source] if is_one or not isinstance(source, Iterable) else list(source))
+    sources = cast(
+        list[CorpusSource], [source] if is_one or not isinstance(source, Iterable) else list(source)
+    )
     include, exclude = ([given] if isinstance(given, str) else list(given) for given in (include, exclude))
     try:
         earlier = earlier_manifest(folder, tok)

@@ -32,7 +32,7 @@ from gputok.corpus.manifest import (
     writing,
 )
 from gputok.corpus.reading import read_part
-from gputok.corpus.records import Block, Job
+from gputok.corpus.records import Block, RecordJob
 from gputok.corpus.special_tokens import SAMPLED_DOCUMENTS, check_few_spell_special_tokens
 from gputok.corpus.workers import Workers, can_fork
 from gputok.errors import InvalidValueError, StorageError
@@ -99,7 +99,7 @@ def _tasks(parts: Sequence[Part], options: Options) -> Generator[_Task, None, No
     """Each part has at least one. A transform runs here, so that it sees each record once and in order."""
     for part in parts:
         done, jobs = 0, read_part(part, options)
-        first = next(jobs, Job(_no_records, part.size))
+        first = next(jobs, RecordJob(_no_records, part.size))
         for job, following in pairwise(chain([first], jobs, [None])):
             assert job
             if following is None and has_changed(part.file):

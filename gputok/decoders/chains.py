@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby, takewhile
 from typing import Any, NamedTuple, TypeAlias
 
-from gputok.backends.cpu.trace import normalize_all
-from gputok.compile.plan import plan_stages
+from gputok.backends.trace import normalize_all
+from gputok.compile.steps import stages_for
 from gputok.decoders import steps
 from gputok.decoders.incremental import Advanced, Denormalizer, IncrementalStep, incremental_steps
 from gputok.errors import IncompleteSequenceError, InvalidTypeError, UnsupportedError, check_choice
@@ -21,7 +21,7 @@ from gputok.spec import WORD_MARK, DecoderStep, Pattern, PieceDecoder
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
-class Parts(NamedTuple):
+class ChainParts(NamedTuple):
     """A chain of steps, as a table of tokens sees it."""
 
     singly: list[DecoderStep]  # The first steps, which change each token by itself.
@@ -29,12 +29,12 @@ class Parts(NamedTuple):
     left: list[DecoderStep]
 
 
-def _parts_of(chain: Sequence[DecoderStep]) -> Parts:
+def _parts_of(chain: Sequence[DecoderStep]) -> ChainParts:
     singly = list(takewhile(lambda step: step.name in steps.TOKENWISE, chain))
     join, *rest = *chain[len(singly) :], DecoderStep("fuse")
     if join.name in ("fuse", "byte_level") or (join.name, rest[0].name) == ("byte_fallback", "fuse"):
-        return Parts(singly, join, [step for step in rest if step.name != "fuse"])
-    return Parts(singly, None, list(chain[len(singly) :]))
+        return ChainParts(singly, join, [step for step in rest if step.name != "fuse"])
+    return ChainParts(singly, None, list(chain[len(singly) :]))
 
 
 class StepChain:
@@ -96,7 +96,7 @@ class PieceChain(IncrementalStep[_PieceState]):
     start = True, b""
 
     def __init__(self, decoder: PieceDecoder, tokens: Sequence[str | None]) -> None:
-        plan_stages(decoder.denormalizer)
+        stages_for(decoder.denormalizer)
         self.decoder, self.control_ids = decoder, decoder.control
         self.bytes = {tokens[index]: byte for byte, index in enumerate(decoder.byte_ids)}
         self.fixed = {tokens[index]: "" for index in decoder.control} | {

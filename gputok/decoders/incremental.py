@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from gputok.backends.cpu.trace import normalize_all
+from gputok.backends.trace import normalize_all
 from gputok.decoders import steps
 from gputok.patterns.nfa import Nfa
 from gputok.patterns.parser import parse

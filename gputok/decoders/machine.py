@@ -27,7 +27,7 @@ class State(dict[int, tuple[str, "State"]]):
 
     __slots__ = "held", "machine"
 
-    def __init__(self, machine: "Machine", held: _Held) -> None:
+    def __init__(self, machine: "StepMachine", held: _Held) -> None:
         self.machine, self.held = machine, held
 
     def __missing__(self, index: int) -> tuple[str, "State"]:
@@ -54,7 +54,7 @@ class _SkipPromptText(IncrementalStep[tuple[str, ...]]):
         return rest or None, [text[max(shared_length(way, text) for way in shown) :]]
 
 
-class Machine:
+class StepMachine:
     """`tokens_of` gives the tokens of the ids that are to be decoded, and raises for an unknown id."""
 
     def __init__(

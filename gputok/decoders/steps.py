@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable
 from itertools import groupby
 from typing import cast
 
-from gputok.backends.cpu.trace import normalize_all
+from gputok.backends.trace import normalize_all
 from gputok.spec import DecoderStep, Pattern, Replace
 from gputok.unicode.byte_chars import chars_to_bytes
 

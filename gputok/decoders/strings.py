@@ -8,7 +8,7 @@ import numpy as np
 
 from gputok.decoders.batches import unknown_id_error
 from gputok.decoders.chains import PieceChain, StepChain
-from gputok.decoders.machine import Machine, State
+from gputok.decoders.machine import State, StepMachine
 from gputok.decoders.tables import id_flags
 from gputok.errors import check_choice
 from gputok.limits import IGNORED_ID
@@ -35,7 +35,7 @@ class StringDecoder:
             else StepChain(spec.decoder)
         )
         self.plain_texts = functools.cache(self._plain_texts)
-        self._machines: dict[tuple[int, str], Machine] = {}
+        self._machines: dict[tuple[int, str], StepMachine] = {}
 
     def token_bytes(self, skip_special_tokens: bool) -> list[bytes]:
         table = self.chain.token_bytes(self._tokens())
@@ -43,12 +43,12 @@ class StringDecoder:
             table[index] = b""
         return table
 
-    def machine(self, skip_special_tokens: bool, errors: Errors, unknown_ids: UnknownIds) -> Machine:
+    def machine(self, skip_special_tokens: bool, errors: Errors, unknown_ids: UnknownIds) -> StepMachine:
         """The state machine that all streams with these options share."""
         check_choice("errors", errors, "replace", "strict")
         if (key := (skipped_flags(skip_special_tokens, unknown_ids), errors)) not in self._machines:
             tokens_of = functools.partial(self.tokens_of, key[0])
-            self._machines[key] = Machine(self.chain.incremental_steps(), tokens_of, errors)
+            self._machines[key] = StepMachine(self.chain.incremental_steps(), tokens_of, errors)
         return self._machines[key]
 
     def after_prompt(

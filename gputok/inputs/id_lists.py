@@ -26,7 +26,7 @@ _AHEAD = 16  # Items. The integers are all over memory.
 _SAMPLE = [[0, 1, 256, 257, -100], [], [(1 << 30) - 1, -1]]
 
 
-class Layout(NamedTuple):
+class ListLayout(NamedTuple):
     list_type: int
     int_type: int
     # The word for size and sign of an int with one digit or none. Small ones may have another.
@@ -58,14 +58,14 @@ def _read(rows: list[object]) -> tuple[np.ndarray, np.ndarray] | None:
 
 
 @functools.cache
-def _layout() -> Layout:
+def _layout() -> ListLayout:
     tags = (ctypes.c_int64.from_address(id(value) + _SIZE).value for value in (0, 1, 1000, -1, -1000))
-    return Layout(id(list), id(int), *tags)
+    return ListLayout(id(list), id(int), *tags)
 
 
 def build() -> tuple[Kernel, tuple[object, ...]]:
     """The kernel, and arguments of the types that it gets."""
-    return read_lists, (Layout(*range(len(Layout._fields))), 0, 0, 0, 0, 0)
+    return read_lists, (ListLayout(*range(len(ListLayout._fields))), 0, 0, 0, 0, 0)
 
 
 @functools.cache
@@ -88,7 +88,7 @@ def _is_layout_known() -> bool:
 
 @Kernel
 def read_lists(
-    item: int, layout: Layout, rows: int, count: int, ends: int, output: int, capacity: int
+    item: int, layout: ListLayout, rows: int, count: int, ends: int, output: int, capacity: int
 ) -> None:
     """Puts offsets at `ends`, and ids at `output` unless that is 0. A first offset of -1 means failure."""
     offsets, ids, out = host_memory(ends, 8), host_memory(output, 8), 0

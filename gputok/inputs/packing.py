@@ -21,11 +21,11 @@ from gputok.structures.tensors import CPU, Allocator
 _PART_WEIGHT = 1 << 17
 _BLOCK_ROWS = 1 << 13  # So many short strings fit in a core's own cache.
 _describe = strings.describe_strings.function
-_MEASURED, _WRITTEN, _IS_INVALID, _SIZES = range(4)  # The words of `Parts.progress`.
+_MEASURED, _WRITTEN, _IS_INVALID, _SIZES = range(4)  # The words of `Portions.progress`.
 _SPARE = 4 * ENTRY  # Words from one part's spare entry to the next, so that they share no cache line.
 
 
-class Parts(NamedTuple):
+class Portions(NamedTuple):
     table: I64
     first: int  # Row.
     stop: int
@@ -78,7 +78,7 @@ def _size_of_entry(table: I64, entry: int) -> int:
 
 
 @Kernel
-def measure_parts(item: int, parts: Parts) -> None:
+def measure_parts(item: int, parts: Portions) -> None:
     part = atomic_add(parts.progress, _MEASURED, 1)
     while part < parts.total:
         row, size, has_ended = parts.first_row(part), 0, True
@@ -90,7 +90,7 @@ def measure_parts(item: int, parts: Parts) -> None:
 
 
 @Kernel
-def write_parts(item: int, parts: Parts, data: U8, offsets: I64) -> None:
+def write_parts(item: int, parts: Portions, data: U8, offsets: I64) -> None:
     part = atomic_add(parts.progress, _WRITTEN, 1)
     if part == 0:
         offsets[0] = 0
@@ -124,7 +124,7 @@ def pack_rows(
     start, end = (int(weights[row - 1]) if row else 0 for row in (first, stop))
     count = -((start - end) // _PART_WEIGHT)
     progress, spare = np.zeros(_SIZES + count, np.int64), _in_host_memory(_SPARE * count, torch.int64)
-    parts = Parts(rows.table, first, stop, start, count, torch.from_numpy(progress), spare)
+    parts = Portions(rows.table, first, stop, start, count, torch.from_numpy(progress), spare)
     threads.for_each(min(count, workers), lambda _: measure_parts(parts))
     size = int(progress[_SIZES:].cumsum(out=progress[_SIZES:])[-1]) if count else 0
     data, offsets = buffer(size, torch.uint8), buffer(stop - first + 1, torch.int64)

@@ -23,7 +23,7 @@ _GROUP_TOKENS = 1 << 17  # A rank's batches are made this many tokens at a time,
 _SPANS_AHEAD = 12  # Shuffled documents are far apart in memory, so each is fetched this much early.
 
 
-class Shape(NamedTuple):
+class BatchShape(NamedTuple):
     seq_len: int
     batch_size: int
     rank: int
@@ -104,7 +104,7 @@ def _copy_span(spans: _Spans, span: int, skip: int, count: int, pad_id: int, out
 
 @Kernel
 def fill_batches(
-    item: int, spans: _Spans, first: int, shape: Shape, start: int, stop: int, out: _Tensors
+    item: int, spans: _Spans, first: int, shape: BatchShape, start: int, stop: int, out: _Tensors
 ) -> None:
     """Writes this rank's share of tokens `start` to `stop` of a group. `start` is the window's `first`."""
     batch_tokens = shape.batch_size * shape.seq_len
@@ -155,7 +155,7 @@ def _spans_of(window: Window) -> _Spans:
 class Batcher:
     """Takes windows, from a place in the first of them on, and gives groups of at most `steps` batches."""
 
-    def __init__(self, shape: Shape, dtype: torch.dtype, start: Place, steps: int | None = None) -> None:
+    def __init__(self, shape: BatchShape, dtype: torch.dtype, start: Place, steps: int | None = None) -> None:
         self._shape, self._dtype = shape, dtype
         self._skip, self._long_documents = start.tokens, start.long_documents
         self._steps = steps or max(_GROUP_TOKENS // (shape.batch_size * shape.seq_len), 1)

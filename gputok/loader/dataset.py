@@ -9,7 +9,7 @@ import torch
 
 from gputok.errors import InvalidTypeError, InvalidValueError, check_count, check_index
 from gputok.limits import MAX_PADDED_CELLS
-from gputok.loader.batches import Batcher, Place, Shape, labelled_rows
+from gputok.loader.batches import Batcher, BatchShape, Place, labelled_rows
 from gputok.loader.best_fit import Packing, least_window_tokens, pack_whole
 from gputok.loader.mixture import Corpora, Mixture, Weights, as_corpora
 from gputok.loader.window import LENGTH, Window
@@ -48,7 +48,7 @@ class PackedDataset(torch.utils.data.Dataset[Row]):
                 "Make one with tokenize_corpus."
             )
         self._mixture = Mixture(corpora, weights, tok, seed, least_window_tokens(packing, seq_len))
-        self._shape, self._is_whole = Shape(seq_len, 1, 0, 1, tok.pad_token_id), packing == "whole"
+        self._shape, self._is_whole = BatchShape(seq_len, 1, 0, 1, tok.pad_token_id), packing == "whole"
         self._kept: dict[int, Window] = {}
         self._starts = [0]  # The token at which each window starts; and after the last, their total.
         left_out = self._survey()

@@ -19,11 +19,11 @@ from gputok.errors import (
     check_count,
 )
 from gputok.limits import MAX_PADDED_CELLS
-from gputok.loader.batches import Batcher, Group, Place, Shape
+from gputok.loader.batches import Batcher, BatchShape, Group, Place
 from gputok.loader.best_fit import Packing, least_window_tokens, pack_whole
 from gputok.loader.mixture import Corpora, Mixture, Weights, as_corpora
 from gputok.loader.texts import TextStream
-from gputok.loader.window import LENGTH, Source, State, Window
+from gputok.loader.window import LENGTH, State, Window, WindowSource
 from gputok.runtime.background import ahead
 from gputok.tokenizer import Tokenizer
 
@@ -63,7 +63,7 @@ class PackedLoader:
     ) -> None:
         if not isinstance(tok, Tokenizer):
             raise InvalidTypeError(f"tok must be a gputok.Tokenizer, not {type(tok).__name__}.")
-        self._shape = shape = Shape(
+        self._shape = shape = BatchShape(
             seq_len=check_count("seq_len", seq_len, least=1),
             batch_size=check_count("batch_size", batch_size, least=1),
             rank=check_count("rank", rank),
@@ -208,7 +208,7 @@ def _source(
     weights: Weights | None,
     options: EncodingOptions,
     least_tokens: int,
-) -> Source:
+) -> WindowSource:
     if not (corpora := as_corpora(texts)):
         stream = TextStream(texts, tok, options, least_tokens)
         if seed is not None or weights is not None:

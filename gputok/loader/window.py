@@ -29,7 +29,7 @@ class Window(NamedTuple):
     long_starts: tuple[int, ...] = ()  # The token at which each document longer than a row starts.
 
 
-class Source(Protocol):
+class WindowSource(Protocol):
     @property
     def identity(self) -> State:
         """All that decides the windows, so that a state from another source can be refused."""

@@ -68,7 +68,8 @@ def build_whole_chars(tokens: Mapping[bytes, int], merges: Merges) -> WholeChars
     }
     byte_ids = [tokens.get(bytes([byte]), 0) for byte in range(0x100)]
 
-    codes, wholes, edges = [], [], []
+    codes: list[int] = []
+    wholes, edges = [], []
     for data in (token for token in tokens if token[0] >= 0xC2 and len(token) == utf8.char_size(token[0])):
         char, (parts, steps) = (
             data.decode(errors="ignore"),

@@ -78,7 +78,7 @@ def _isolates(split: Split) -> bool:
 
 def _parts(node: Node) -> list[Node]:
     """An option's parts. A possessive repeat counts as a plain one if nothing after it could backtrack."""
-    parts = list(node.parts) if isinstance(node, Chain) else [node]
+    parts: list[Node] = list(node.parts) if isinstance(node, Chain) else [node]
     for k in reversed(range(len(parts))):
         match parts[k], parts[k + 1 :]:
             case Atomic(Repeat(CharSet()) as repeat), rest if all(

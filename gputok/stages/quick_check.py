@@ -60,12 +60,6 @@ def may_change(before: int, value: int) -> bool:
     return (value >> _TOLERANCE) < ((before >> _INFLUENCE) & TOP)
 
 
-@device
-def is_sensitive(value: int) -> bool:
-    """Whether there is any character after which this one may change."""
-    return value < NEUTRAL
-
-
 def build_quick_check(
     tolerances: np.ndarray | int = TOP,
     influences: np.ndarray | int = 0,
@@ -84,12 +78,12 @@ def build_quick_check(
         values[byte] |= (
             ord(text) if len(text) == 1 and text.isascii() else (ALWAYS_CHANGES << _TOLERANCE) | byte
         )
-    flags = np.where(values < 0, CHANGES, SENSITIVE * is_sensitive(values))
+    flags = np.where(values < 0, CHANGES, SENSITIVE * (values < NEUTRAL))
     of_ascii, ascii_flags = values[:0x80], flags[:0x80]
     shares = np.add.reduceat(values < 0, _LEAD_STARTS, dtype=np.int32) / np.diff([*_LEAD_STARTS, CODE_POINTS])
     lead_flags = np.zeros(0x100, np.uint8)
     lead_flags[0xC2:0xF5] = np.where(
-        shares >= _MOSTLY, CHANGES, SENSITIVE * is_sensitive(np.minimum.reduceat(values, _LEAD_STARTS))
+        shares >= _MOSTLY, CHANGES, SENSITIVE * (np.minimum.reduceat(values, _LEAD_STARTS) < NEUTRAL)
     )
     return QuickCheck(
         values=build_char_table(values),

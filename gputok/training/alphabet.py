@@ -4,9 +4,8 @@ import numpy as np
 import torch
 
 from gputok.backends.batches import encode_joined
-from gputok.backends.cpu.backend import CpuBackend
-from gputok.backends.cpu.building import compile_spec
-from gputok.backends.cpu.program import Launcher
+from gputok.backends.building import host_backend
+from gputok.backends.program import Launcher
 from gputok.backends.request import Frame, Request
 from gputok.inputs.text import Text
 from gputok.runtime.kernel import Kernel
@@ -73,5 +72,5 @@ def encode_pieces(text: Pieces, learnt: Learnt) -> Pieces:
     merges = [(*pair, rank, learnt.ids[learnt.joined(*pair)]) for rank, pair in enumerate(learnt.merges)]
     spec = Spec(dict(enumerate(learnt.tokens)), BpeModel(learnt.ids, merges), pre_tokenizers=(ByteChars(),))
     rows = Text(text.symbols, text.offsets)
-    ids, offsets, _ = encode_joined(CpuBackend(compile_spec(spec)), rows, Request(), Frame(), torch.int32)
+    ids, offsets, _ = encode_joined(host_backend(spec), rows, Request(), Frame(), torch.int32)
     return Pieces(ids, offsets, text.counts)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from gputok.backends.cpu.program import Launcher
+from gputok.backends.program import Launcher
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import I32, I64, device, prefetch
 from gputok.training.piece_counts import Pieces

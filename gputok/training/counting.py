@@ -11,9 +11,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from gputok.backends.cpu.backend import CpuBackend
-from gputok.backends.cpu.building import compile_spec
-from gputok.backends.cpu.program import Launcher
+from gputok.backends.building import host_backend
+from gputok.backends.program import Launcher
 from gputok.inputs.rows import rows_of_strings
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import BLOCK, I64, block_has, low_bits, lowest_bit, without_lowest_bit
@@ -57,7 +56,7 @@ class PieceCounter:
     ) -> None:
         # This model makes one token of each piece, so what the back end knows of tokens holds for pieces.
         spec = Spec({0: "?"}, WordLevelModel({"?": 0}, "?", 0), normalizers, pre_tokenizers)
-        self._backend, self._launcher = CpuBackend(compile_spec(spec), launcher), launcher
+        self._backend, self._launcher = host_backend(spec, launcher), launcher
         self._backend.chunk_weight = CHUNK_WEIGHT
         self._total, self._lock = PieceCounts(launcher), threading.Lock()
         self._idle: list[PieceCounts] = []

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from gputok.backends.cpu.program import Launcher, Program
+from gputok.backends.program import Launcher, Program
 from gputok.limits import MAX_TOKEN_BYTES
 from gputok.structures.tensors import ends_of
 from gputok.training.cells import SymbolCells, large_buffer

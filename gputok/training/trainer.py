@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 import torch
 
-from gputok.backends.cpu.program import Launcher
 from gputok.backends.devices import resolve_device
+from gputok.backends.program import Launcher
 from gputok.backends.request import BadText
 from gputok.errors import InvalidTypeError, InvalidValueError, UnsupportedError, check_count
 from gputok.formats.checks import StrPath

@@ -5,7 +5,7 @@ import pytest
 from tokenizers import normalizers
 
 from gputok import spec
-from gputok.compile.plan import plan_stages
+from gputok.compile.steps import stages_for
 from gputok.stages.quick_check import may_change
 from tests import trained
 from tests.helpers import assert_like_tokenizers, twin_of
@@ -48,7 +48,7 @@ def test_stretches_that_outgrow_the_workspace():
 
 
 def test_only_what_may_change_is_given_to_the_rule():
-    [stage] = plan_stages((spec.UnicodeForm(False, True),))
+    [stage] = stages_for((spec.UnicodeForm(False, True),))
     values = stage.work.check.values
 
     def is_given(pair):

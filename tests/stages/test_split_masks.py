@@ -6,10 +6,10 @@ import pytest
 
 from gputok.backends.capacity import capacity_for
 from gputok.backends.cpu.load import stream_of
-from gputok.backends.cpu.program import Program
 from gputok.backends.cpu.stages import add_stages
-from gputok.backends.cpu.trace import runs_of, stages_of
-from gputok.compile.plan import plan_stages
+from gputok.backends.program import Program
+from gputok.backends.trace import runs_of, stages_of
+from gputok.compile.steps import stages_for
 from gputok.formats.hf_steps import GPT2_PATTERN
 from gputok.spec import Pattern, Split
 from tests.texts import odd_texts, seeds
@@ -80,7 +80,7 @@ def test_the_pieces_are_the_automatons(name, seed):
     steps, rows = EARLIER + SHAPES[name], [text.encode() for text in texts]
     fast = stages_of(steps)
     assert [stage.name for stage in fast] == ["PairMatcher", "MaskSplitter"]
-    found, expected = pieces_of(fast, rows), pieces_of(plan_stages(steps), rows)
+    found, expected = pieces_of(fast, rows), pieces_of(stages_for(steps), rows)
     at = next((k for k, (a, b) in enumerate(zip(found, expected)) if a != b), len(found))
     assert found[max(at - 5, 0) : at + 3] == expected[max(at - 5, 0) : at + 3]
 

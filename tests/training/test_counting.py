@@ -4,7 +4,7 @@ from itertools import pairwise
 import pytest
 from tokenizers import normalizers, pre_tokenizers
 
-from gputok.backends.cpu.program import Launcher
+from gputok.backends.program import Launcher
 from gputok.formats.hf_json import read_tokenizer_json
 from gputok.training import counting
 from tests.texts import TRICKY, odd_texts, sentences

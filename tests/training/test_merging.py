@@ -6,7 +6,7 @@ import torch
 from tokenizers import models, pre_tokenizers
 
 import gputok
-from gputok.backends.cpu.program import Launcher
+from gputok.backends.program import Launcher
 from gputok.limits import MAX_TOKEN_BYTES
 from gputok.training import merging
 from gputok.training.cells import cells_of

@@ -7,7 +7,7 @@ import tokenizers
 from tokenizers import Regex, models, normalizers, pre_tokenizers
 
 from gputok import Tokenizer
-from gputok.backends.cpu.trace import normalize_all
+from gputok.backends.trace import normalize_all
 from gputok.spec import UnicodeForm
 from gputok.unicode.tables import class_names
 from tests import trained

@@ -8,14 +8,13 @@ import torch
 from gputok.backends.capacity import capacity_for, grown
 from gputok.backends.chunks import Chunk, divide, whole
 from gputok.backends.cpu.collate import CpuCollator
-from gputok.backends.cpu.collector import Collector, Part
-from gputok.backends.cpu.deferred import Caches
-from gputok.backends.cpu.lone_row import MOST_CHARS, LoneRow
+from gputok.backends.cpu.collector import ChunkResult, Collector
 from gputok.backends.cpu.long_pieces import new_long_pieces
-from gputok.backends.cpu.program import Launcher, run_rounds
-from gputok.backends.cpu.workspace import Workspace
-from gputok.backends.interface import Backend, Source
+from gputok.backends.cpu.misses import Caches
+from gputok.backends.cpu.workspace import MOST_CHARS, LoneRow, Workspace
+from gputok.backends.interface import Backend, Input
 from gputok.backends.layout import Matrix
+from gputok.backends.program import Launcher, run_rounds
 from gputok.backends.request import NO_COLUMNS, BadText, Frame, Joined, OriginsLag, Padding, Request, Tokens
 from gputok.compile.lowering import lower
 from gputok.compile.pipeline import Pipeline
@@ -115,11 +114,11 @@ class CpuBackend(Backend):
             text.data, text.offsets, text.trusted if isinstance(text, TrustedText) else None
         )
 
-    def fits_one_run(self, source: Source, request: Request) -> bool:
+    def fits_one_run(self, source: Input, request: Request) -> bool:
         assert isinstance(source, HostRows)
         return source.weight <= min(2 * _SMALLEST_CHUNK, self.chunk_weight)
 
-    def encode(self, source: Source, request: Request) -> Tokens:
+    def encode(self, source: Input, request: Request) -> Tokens:
         assert isinstance(source, HostRows)
         return self._encode_chunk(whole(source), request)
 
@@ -133,7 +132,7 @@ class CpuBackend(Backend):
         finally:
             self._idle.append(worker)
 
-    def encode_in_parts(self, source: Source, request: Request, frame: Frame, dtype: torch.dtype) -> Joined:
+    def encode_in_parts(self, source: Input, request: Request, frame: Frame, dtype: torch.dtype) -> Joined:
         assert isinstance(source, HostRows)
         chunks = self._divide(source, request, frame, request.mode)
         frames = [chunk.own_frame(frame, self) for chunk in chunks]
@@ -142,7 +141,7 @@ class CpuBackend(Backend):
         def encode_part(index: int) -> None:
             with self._encode_chunk(chunks[index], request) as tokens:
                 size = self.collator.size_of_run(tokens, frames[index])
-                collector.add(index, Part(chunks[index], tokens, frames[index], size))
+                collector.add(index, ChunkResult(chunks[index], tokens, frames[index], size))
 
         threads.for_each(len(chunks), encode_part)
         return collector.finish()

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 import torch
 
-from gputok.backends.cpu.program import Launcher
 from gputok.backends.interface import Collator
 from gputok.backends.layout import Column, Layout, Matrix, column_of, layout_of, new_matrix
+from gputok.backends.program import Launcher
 from gputok.backends.request import NO_LIMIT, Frame, Joined, Padding, Tokens
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import I64, Ints, device, host_memory

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from gputok.backends.chunks import Chunk, Numbering
+from gputok.backends.chunks import Chunk, PartNumbering
 from gputok.backends.cpu.collate import CpuCollator
 from gputok.backends.request import Frame, Joined, Tokens
 
@@ -18,7 +18,7 @@ _SPARE = 1.5  # Times what the first chunks suggest. Pages that are never writte
 _STEP = 1 << 24  # The most tokens that a later growth adds in advance, since it has to clear them.
 
 
-class Part(NamedTuple):
+class ChunkResult(NamedTuple):
     chunk: Chunk
     tokens: Tokens  # They lie end to end.
     frame: Frame
@@ -26,7 +26,7 @@ class Part(NamedTuple):
 
 
 class _Place(NamedTuple):
-    part: Part
+    part: ChunkResult
     token: int
     row: int
     shifts: dict[str, int]
@@ -40,13 +40,13 @@ class Collector:
         self._dtype = np.int64 if dtype == torch.int64 else np.int32
         self._offsets = torch.from_numpy(np.empty(rows + 1, np.int64))
         self._arrays: dict[str, np.ndarray] = {}  # NumPy asks for huge pages, which fault far less often.
-        self._waiting: dict[int, Part] = {}
-        self._numbering = Numbering()
+        self._waiting: dict[int, ChunkResult] = {}
+        self._numbering = PartNumbering()
         self._next = self._rows = self._size = self._weight_seen = self._capacity = self._writers = 0
         self._lock = threading.Lock()
         self._unused = threading.Condition(self._lock)
 
-    def add(self, index: int, part: Part) -> None:
+    def add(self, index: int, part: ChunkResult) -> None:
         """The part's tokens are not needed after this."""
         if index != self._next:
             part = part._replace(tokens=_copied(part.tokens))
@@ -72,7 +72,7 @@ class Collector:
         self._resize(self._size)
         return self._result
 
-    def _claim(self, part: Part) -> _Place:
+    def _claim(self, part: ChunkResult) -> _Place:
         chunk = part.chunk
         shifts = self._numbering.shifts(chunk, part.tokens, part.frame)
         place = _Place(part, self._size, self._rows if chunk.opens else -1, shifts)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from gputok.backends.cpu.program import Launcher, Program
-from gputok.backends.cpu.trace import run_stages, stages_of
 from gputok.backends.decoding import Build, DecodeDriver, Gathered, ItemJob, Tables, text_of
+from gputok.backends.program import Launcher, Program
+from gputok.backends.trace import run_stages, stages_of
 from gputok.inputs import id_lists
 from gputok.inputs.containers import byte_rows
 from gputok.inputs.text import Text
@@ -24,8 +24,8 @@ from gputok.stages.decoding.gather import (
     SHORT,
     UNKNOWN,
     Gather,
+    IdRow,
     IdRows,
-    Row,
     Sink,
     TokenTable,
     size_of,
@@ -198,7 +198,7 @@ def gather_rows(item: int, gather: Gather, first: int, stop: int, sink: Sink, re
         at = start
         while at < end and not gather.can_be_first(at):
             at += 1
-        row = Row(at, end - 1)
+        row = IdRow(at, end - 1)
         after, is_valid = _copy_row(gather, row, sink, out, report)
         if not is_valid:
             after = _repair_row(gather, row, sink, out)
@@ -207,7 +207,7 @@ def gather_rows(item: int, gather: Gather, first: int, stop: int, sink: Sink, re
 
 
 @device
-def _copy_row(gather: Gather, row: Row, sink: Sink, out: int, report: I64) -> tuple[int, bool]:
+def _copy_row(gather: Gather, row: IdRow, sink: Sink, out: int, report: I64) -> tuple[int, bool]:
     """Copies each token's bytes. Returns their end, and whether they need no repair."""
     at, checked, flags, is_valid = row.first, out, 0, True
     while at <= row.last:
@@ -248,7 +248,7 @@ def _copy_usual(gather: Gather, at: int, stop: int, sink: Sink, out: int) -> tup
 
 
 @outlined
-def _repair_row(gather: Gather, row: Row, sink: Sink, out: int) -> int:
+def _repair_row(gather: Gather, row: IdRow, sink: Sink, out: int) -> int:
     at = row.first
     while at <= row.last:
         entry = gather.entry(row, at)

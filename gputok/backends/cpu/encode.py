@@ -1,18 +1,139 @@
-"""The model stage on the CPU: one thread takes a whole stream from pieces to ids."""
+"""The model stage on the CPU: one thread takes a whole stream from pieces to ids.
 
+It looks pieces up a few hundred at a time, in three tight loops: find their edges; hash them and prefetch
+their lines; then probe. What the piece table lacks goes to `misses.py`.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
 import torch
 
-from gputok.backends.cpu.deferred import SPARE, Caches, Deferred, Output
 from gputok.backends.cpu.load import FIRST_ROW, ROWS_BEFORE, ROWS_DONE, STOP_ROW, TOKENS_DONE
 from gputok.backends.cpu.lockstep import miss_encoder
-from gputok.backends.cpu.misses import MISS, MOST_MISSES, MissEncoder
-from gputok.backends.cpu.pending import Pending, new_pending
-from gputok.backends.cpu.program import Program
+from gputok.backends.cpu.misses import MISS, MOST_MISSES, SPARE, Caches, Deferred, MissEncoder, Output
+from gputok.backends.program import Program
 from gputok.models.model import BuiltModel, Scratch, new_scratch
+from gputok.models.piece_table import NO_KEY, PieceTable, unpack_ends, unpack_ids
 from gputok.runtime.kernel import Kernel
-from gputok.runtime.language import I64
+from gputok.runtime.language import (
+    BLOCK,
+    I32,
+    I64,
+    U8,
+    block_has,
+    count_bits,
+    device,
+    low_bits,
+    lowest_bit,
+    outlined,
+    prefetch,
+    store_widened,
+    store_word,
+    without_lowest_bit,
+)
 from gputok.stages.added import AddedTokens
-from gputok.stages.stream import ADDED, OVERFLOW, SKIP, STATUS, Stream
+from gputok.stages.stream import ADDED, EVENT, OVERFLOW, SKIP, START, STATUS, Stream
+from gputok.structures.tensors import table
+
+_BATCH = 256
+_LOW, _HIGH, _LINE, _PROBE = range(4)  # A piece's key, and its line.
+_CAPACITY = _BATCH + 2 * BLOCK
+
+
+class Pending(NamedTuple):
+    """A batch of pieces. An event counts as a piece of one byte, and removed text as none."""
+
+    starts: I32
+    ends: I32
+    events: I32  # Their places in `starts`.
+    probes: I64  # [piece, _PROBE]
+    bit_places: I64  # By a byte's value: the places of its set bits, a byte each.
+
+    @device
+    def list_bits(self, places: I32, at: int, block: int, bits: int) -> int:
+        """Eight cells for every eight bits, wanted or not, so that there is no branch."""
+        for shift in range(0, BLOCK, 8):
+            byte = (bits >> shift) & 0xFF
+            store_widened(places, at, self.bit_places[byte], block + shift)
+            at += count_bits(byte)
+        return at
+
+    @device
+    def list_bits_twice(self, at: int, block: int, bits: int) -> int:
+        """Each goes into `starts`, and one cell earlier into `ends`."""
+        for shift in range(0, BLOCK, 8):
+            byte = (bits >> shift) & 0xFF
+            places = self.bit_places[byte]
+            store_widened(self.starts, at, places, block + shift)
+            store_widened(self.ends, at - 1, places, block + shift)
+            at += count_bits(byte)
+        return at
+
+    @outlined
+    def find_pieces(self, marks: U8, block: int, length: int, begun: int) -> tuple[int, int, int, int]:
+        """The next block, and the counts of starts, ends and events. The last piece may have no end yet."""
+        ended, self.events[0] = 0, 0
+        events = begun if marks[self.starts[0] * begun] & EVENT else 0
+        while block < length and begun < _BATCH:
+            before, inside = marks[block - 1] if block else SKIP, low_bits(length - block)
+            skipped, happen = block_has(marks, block, SKIP), block_has(marks, block, EVENT) & inside
+            after_skip, opened = skipped << 1 | (before & SKIP != 0), block_has(marks, block, START)
+            starts = ((opened | after_skip) & ~skipped | happen) & inside
+            ends = ((opened | skipped) & ~after_skip | happen << 1 | (before & EVENT != 0)) & inside
+            while happen:
+                self.events[events] = begun + count_bits(starts & low_bits(lowest_bit(happen)))
+                events, happen = events + 1, without_lowest_bit(happen)
+            if starts == ends and begun == ended + 1:  # Each piece ends where the next starts.
+                begun = self.list_bits_twice(begun, block, starts)
+                ended = begun - 1
+            else:
+                begun = self.list_bits(self.starts, begun, block, starts)
+                ended = self.list_bits(self.ends, ended, block, ends)
+            block += BLOCK
+        return block, begun, ended, events
+
+    @outlined
+    def hash_pieces(self, text: U8, pieces: PieceTable, count: int, events: int) -> None:
+        for k in range(count):
+            low, high = pieces.key(text, self.starts[k], self.ends[k] - self.starts[k])
+            line = pieces.line(low, high)
+            prefetch(pieces.entries, line)
+            self.probes[_PROBE * k + _LOW], self.probes[_PROBE * k + _HIGH] = low, high
+            self.probes[_PROBE * k + _LINE] = line
+        for k in range(events):
+            self.probes[_PROBE * self.events[k] + _HIGH] = NO_KEY
+
+    @outlined
+    def take_hits(self, pieces: PieceTable, at: int, stop: int, output: Output, out: int) -> tuple[int, int]:
+        while at < stop:
+            probe = _PROBE * at
+            third, fourth = pieces.probe(
+                self.probes[probe + _LINE], self.probes[probe + _LOW], self.probes[probe + _HIGH]
+            )
+            count, first, second = unpack_ids(third, fourth)
+            if count == 0:
+                break
+            store_word(output.ids, out, first)
+            store_word(output.ids, out + 2, second)
+            if output.has_ends:
+                first, second = unpack_ends(third, self.starts[at])
+                store_word(output.ends, out, first)
+                store_word(output.ends, out + 2, second)
+            at, out = at + 1, out + count
+        return at, out
+
+
+@functools.cache
+def _bit_places() -> torch.Tensor:
+    places = (bytes(bit for bit in range(8) if (byte >> bit) & 1) for byte in range(0x100))
+    return table([int.from_bytes(each, "little") for each in places], np.int64)
+
+
+def new_pending(program: Program) -> Pending:
+    starts, ends, events = (program.buffer(_CAPACITY, torch.int32) for _ in range(3))
+    return Pending(starts, ends, events, program.buffer(_PROBE * _CAPACITY, torch.int64), _bit_places())
 
 
 @Kernel

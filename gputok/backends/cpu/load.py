@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gputok.backends.cpu.program import Program
 from gputok.backends.cpu.rewrite import LAGS
+from gputok.backends.program import Program
 from gputok.inputs.rows import ADDRESS, COUNT, ENTRY, WIDTH
 from gputok.inputs.transcode import write_row
 from gputok.runtime.kernel import Kernel

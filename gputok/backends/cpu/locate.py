@@ -1,7 +1,7 @@
 """Locates a run's tokens on the CPU, once the model has written their ids and ends."""
 
-from gputok.backends.cpu.deferred import Output
 from gputok.backends.cpu.load import ROWS_BEFORE, ROWS_DONE
+from gputok.backends.cpu.misses import Output
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import BLOCK, I64, block_between, block_has, count_bits, low_bits
 from gputok.stages.positions import BitIndex, Locator, Positions, word_starts

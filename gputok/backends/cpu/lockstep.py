@@ -21,8 +21,8 @@ from gputok.backends.cpu.misses import (
     OneByOne,
     share_tokens,
 )
-from gputok.backends.cpu.program import Program
 from gputok.backends.cpu.windows import FAILED, WINDOW, merge_in_windows
+from gputok.backends.program import Program
 from gputok.models.bpe import Bpe, ByteAlphabet
 from gputok.models.merging import LANE_BITS, NO_MERGE, SHORT
 from gputok.models.model import BuiltModel, Scratch, Symbolizer, new_scratch

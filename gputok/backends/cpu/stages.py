@@ -8,8 +8,8 @@ import torch
 from gputok.backends.cpu.added import build_range_search, find_added
 from gputok.backends.cpu.fragments import build_byte_fragmenter, cut_fragments
 from gputok.backends.cpu.locate import index_words
-from gputok.backends.cpu.program import Program
 from gputok.backends.cpu.rewrite import rewrite_stream
+from gputok.backends.program import Program
 from gputok.compile.schedule import IndexWords, Rewrite, Stage
 from gputok.runtime.kernel import Kernel
 from gputok.runtime.language import (

@@ -1,9 +1,9 @@
 """A schedule's kernels, bound to buffers of one capacity. One thread uses it at a time."""
 
+import numpy as np
 import torch
 
 from gputok.backends.chunks import Chunk
-from gputok.backends.cpu.deferred import Caches
 from gputok.backends.cpu.encode import add_model, new_output
 from gputok.backends.cpu.load import (
     CALL_WORDS,
@@ -17,13 +17,14 @@ from gputok.backends.cpu.load import (
     load_rows,
 )
 from gputok.backends.cpu.locate import index_chars, locate_tokens
-from gputok.backends.cpu.misses import Uncached
-from gputok.backends.cpu.program import Launcher, Program
+from gputok.backends.cpu.misses import Caches, Uncached
 from gputok.backends.cpu.rewrite import LAGS
 from gputok.backends.cpu.running_sum import RunningUnigram
 from gputok.backends.cpu.stages import add_stages
+from gputok.backends.program import Launcher, Program
 from gputok.backends.request import Request
 from gputok.compile.schedule import Schedule
+from gputok.inputs.rows import ADDRESS, ASCII, COUNT, ENTRY, WIDTH
 from gputok.models.model import Model, new_scratch
 from gputok.models.randomness import RANDOM_WORDS, random_settings
 from gputok.models.sampling import sampler_of
@@ -96,3 +97,27 @@ class Workspace:
         self._specials[0] = specials
         self._run()
         return self._state[STATUS]
+
+
+MOST_CHARS = 1 << 14
+
+
+class LoneRow:
+    def __init__(self, workspace: Workspace) -> None:
+        data, entry = np.empty(4 * MOST_CHARS, np.uint8), np.zeros(ENTRY, np.int64)
+        entry[ADDRESS], entry[WIDTH] = data.ctypes.data, ASCII  # As with ASCII, the bytes need no check.
+        self._workspace, self._table = workspace, entry.ctypes.data
+        # Python reads and writes a memoryview several times faster than an array.
+        self._data, self._entry = data.data, entry.data
+        self._ids, self._offsets = (tensor.numpy().data for tensor in workspace.output[:2])
+
+    def encode(self, text: str, specials: int) -> list[int] | None:
+        """None if the text is not Unicode, or outgrows the workspace."""
+        try:
+            data = text.encode()
+        except UnicodeEncodeError:
+            return None
+        self._data[: len(data)], self._entry[COUNT] = data, len(data)
+        if self._workspace.run_rows(self._table, 0, 1, 0, specials):
+            return None
+        return self._ids[: self._offsets[1]].tolist()

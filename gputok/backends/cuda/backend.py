@@ -8,14 +8,14 @@ from itertools import accumulate, pairwise
 
 import torch
 
-from gputok.backends.chunks import Chunk, Numbering, divide, whole
+from gputok.backends.chunks import Chunk, PartNumbering, divide, whole
 from gputok.backends.cuda import checks
 from gputok.backends.cuda.collate import CudaCollator
 from gputok.backends.cuda.gpu import Gpu
 from gputok.backends.cuda.load import find_slices
 from gputok.backends.cuda.program import Programs
 from gputok.backends.cuda.runner import Runner, Slice, builds_for
-from gputok.backends.interface import Backend, Source
+from gputok.backends.interface import Backend, Input
 from gputok.backends.layout import Matrix
 from gputok.backends.request import BadText, Frame, Joined, Padding, Request, Tokens
 from gputok.compile.schedule import Mode, Schedule
@@ -120,12 +120,12 @@ class CudaBackend(Backend):
         received = parts(staged.to(self.device, non_blocking=True))
         return [part.data if part.dtype == tensors[0].dtype else part.clone() for part in received]
 
-    def source_of(self, text: Text) -> Source:
+    def source_of(self, text: Text) -> Input:
         if isinstance(text, TrustedText) or text.device == self.device:
             return text
         return containers.host_rows(text.data, text.offsets)
 
-    def source_of_strings(self, texts: Sequence[object]) -> Source:
+    def source_of_strings(self, texts: Sequence[object]) -> Input:
         if len(texts) in _MANY_ROWS:
             sample = [text for text in texts[:: len(texts) // 256 + 1] if isinstance(text, str)]
             joined = "".join(text[: 4 * _SHORT_ROW] for text in sample)
@@ -135,7 +135,7 @@ class CudaBackend(Backend):
                 return Text(*self.gpu.start_upload(packed)())
         return rows_of_strings(texts)
 
-    def fits_one_run(self, source: Source, request: Request) -> bool:
+    def fits_one_run(self, source: Input, request: Request) -> bool:
         if isinstance(source, HostRows):
             return source.weight <= self._limit(self.chunk_weight, request)
         return source.data.numel() + len(source) <= self._limit(self.slice_weight, request)
@@ -144,7 +144,7 @@ class CudaBackend(Backend):
         is_small = text.data.numel() + len(text) <= _UNSYNCED_WEIGHT
         return not self._has_failed and (is_small or self.gpu.is_capturing())
 
-    def encode(self, source: Source, request: Request) -> Tokens:
+    def encode(self, source: Input, request: Request) -> Tokens:
         text = (
             self._start_upload(whole(source))() if isinstance(source, HostRows) else self._whole_slice(source)
         )
@@ -157,12 +157,18 @@ class CudaBackend(Backend):
         whole_text = Slice(text.data, text.offsets, text.data.numel())
         return self.runner(_IDS).run_padded(whole_text, specials, frame, padding, asserts)
 
-    def encode_in_parts(self, source: Source, request: Request, frame: Frame, dtype: torch.dtype) -> Joined:
+    def encode_in_parts(self, source: Input, request: Request, frame: Frame, dtype: torch.dtype) -> Joined:
         if isinstance(source, HostRows):
             rows, runs = source.size, self._encode_chunks(source, request, frame)
         else:
             rows, runs = len(source), self._encode_slices(source, request, frame)
-        offsets, parts, numbering, row, size = self.gpu.empty(rows + 1, torch.int64), [], Numbering(), 0, 0
+        offsets, parts, numbering, row, size = (
+            self.gpu.empty(rows + 1, torch.int64),
+            [],
+            PartNumbering(),
+            0,
+            0,
+        )
         for tokens, own_frame, chunk in runs:
             with tokens:
                 shifts = numbering.shifts(chunk, tokens, own_frame) if chunk else {}

@@ -26,7 +26,7 @@ from gputok.runtime.language import I64, U8, device, highest_bit, int32, load_wo
 from gputok.runtime.warp import WARP, atomic_max, ballot, warp_sum
 from gputok.spec import Step
 from gputok.stages.added import SPLIT_SPECIAL
-from gputok.stages.decoding.gather import PARTIAL, UNKNOWN, Gather, Row, Sink, size_of, start_of
+from gputok.stages.decoding.gather import PARTIAL, UNKNOWN, Gather, IdRow, Sink, size_of, start_of
 from gputok.stages.decoding.stops import NO_STOP, FirstStops
 from gputok.stages.stream import STATUS
 from gputok.structures.tensors import Allocator
@@ -40,14 +40,14 @@ _TOTAL, _UNKNOWN_CELL, _FAULTY_ROW, _REPORT = range(4)
 class Survey(NamedTuple):
     """What the earlier launches tell the later ones."""
 
-    firsts: I64  # By row: the fields of its `Row`.
+    firsts: I64  # By row: the fields of its `IdRow`.
     lasts: I64
     faults: U8  # By thread: a bit for each of its cells at which a faulty run begins.
     report: I64
 
     @device
-    def row(self, number: int) -> Row:
-        return Row(self.firsts[number], self.lasts[number])
+    def row(self, number: int) -> IdRow:
+        return IdRow(self.firsts[number], self.lasts[number])
 
 
 class CudaDecodeDriver(DecodeDriver):

@@ -23,7 +23,7 @@ def bindings() -> ModuleType:
     return driver
 
 
-class Call:
+class KernelCall:
     """A loaded kernel with its grid and its arguments. The driver copies these when it is given them."""
 
     def __init__(self, function: Handle, blocks: int, threads: int, words: Sequence[int]) -> None:
@@ -42,7 +42,7 @@ class Call:
         return node
 
 
-class Context:
+class DriverContext:
     """The context that torch uses on one device. `api` is the bindings, or a stand-in for them."""
 
     def __init__(self, index: int, api: Any) -> None:
@@ -83,13 +83,13 @@ class Context:
             module = self.call(self.api.cuModuleLoadData, ptx)
             return self.call(self.api.cuModuleGetFunction, module, name.encode())
 
-    def launch(self, calls: Sequence[Call], stream: int) -> None:
+    def launch(self, calls: Sequence[KernelCall], stream: int) -> None:
         with self:
             for call in calls:
                 shape = call.blocks, 1, 1, call.threads, 1, 1
                 self.call(self.api.cuLaunchKernel, call.function, *shape, 0, stream, call.address, 0)
 
-    def new_graph(self, calls: Sequence[Call]) -> "Graph":
+    def new_graph(self, calls: Sequence[KernelCall]) -> "Graph":
         """Must not be called while this thread is capturing.
 
         Old graphs are destroyed here. Their finalizers could run in the middle of a caller's capture.
@@ -114,11 +114,11 @@ class Context:
 class Graph:
     """Calls in a chain, which one launch replays."""
 
-    def __init__(self, context: Context, executable: Handle, nodes: list[Handle]) -> None:
+    def __init__(self, context: DriverContext, executable: Handle, nodes: list[Handle]) -> None:
         self._context, self._executable, self._nodes = context, executable, nodes
         self._last_set: dict[int, tuple[int, bytes]] = {}
 
-    def replay(self, varying: dict[int, Call], stream: int) -> None:
+    def replay(self, varying: dict[int, KernelCall], stream: int) -> None:
         """Some calls, by their index, take new arguments first. Replays already under way keep the old."""
         context, api = self._context, self._context.api
         with context:

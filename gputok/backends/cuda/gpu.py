@@ -33,7 +33,7 @@ def launch_over(items: int, kernel: Kernel, *arguments: object) -> Launch:
 
 
 class Gpu:
-    def __init__(self, device: torch.device, context: driver.Context) -> None:
+    def __init__(self, device: torch.device, context: driver.DriverContext) -> None:
         self.device, self.context = device, context
         self.is_lost = False  # After a kernel's fault, CUDA refuses all work until the process ends.
         self._functions: dict[tuple[Kernel, Signature], driver.Handle] = {}
@@ -56,15 +56,15 @@ class Gpu:
         """Whether the caller is recording a CUDA graph of their own."""
         return torch.cuda.is_current_stream_capturing()
 
-    def prepare(self, launch: Launch) -> driver.Call:
+    def prepare(self, launch: Launch) -> driver.KernelCall:
         words: list[int] = []
         kernel, signature = launch.kernel, flatten(launch.arguments, words)
         if (function := self._functions.get((kernel, signature))) is None:
             function = self.context.load(kernel.ptx(signature), kernel.name)
             self._functions[kernel, signature] = function
-        return driver.Call(function, launch.blocks, launch.threads, words)
+        return driver.KernelCall(function, launch.blocks, launch.threads, words)
 
-    def rebind(self, calls: Sequence[driver.Call], *arguments: tuple[int | torch.Tensor, ...]) -> None:
+    def rebind(self, calls: Sequence[driver.KernelCall], *arguments: tuple[int | torch.Tensor, ...]) -> None:
         """Quickly gives prepared calls new first arguments, which are flat tuples of the same types."""
         words = array("q", [v if isinstance(v, int) else v.data_ptr() for part in arguments for v in part])
         for call in calls:
@@ -120,4 +120,4 @@ class Gpu:
 
 @functools.cache
 def gpu_at(device: torch.device) -> Gpu:
-    return Gpu(device, driver.Context(device.index, driver.bindings()))
+    return Gpu(device, driver.DriverContext(device.index, driver.bindings()))

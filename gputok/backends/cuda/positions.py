@@ -1,6 +1,6 @@
 """Builds the indexes of characters and of words on CUDA, and then locates each token with a thread."""
 
-from gputok.backends.cuda.slots import Output
+from gputok.backends.cuda.slots import SliceOutput
 from gputok.backends.cuda.sums import Sums
 from gputok.backends.cuda.tiles import (
     STRETCH,
@@ -70,7 +70,7 @@ def _word_bits(stream: Stream, first: int) -> int:
 
 
 @Kernel
-def locate_tokens(item: int, found: Positions, locator: Locator, output: Output, rows: int) -> None:
+def locate_tokens(item: int, found: Positions, locator: Locator, output: SliceOutput, rows: int) -> None:
     offsets = output.offsets
     first, stop, row = share_of_tokens(item, offsets, rows)
     for index in range(first, stop, WARP):

@@ -17,7 +17,7 @@ from gputok.models.bpe import Bpe
 Tables = TypeVar("Tables")
 
 
-class Program(NamedTuple):
+class DeviceProgram(NamedTuple):
     schedule: Schedule
     worker: WarpMerger | OneLane | None  # For `encode_short`.
     short_classes: int  # How many size classes it takes. Misses of the others are encoded in the arena.
@@ -28,24 +28,24 @@ class Programs:
 
     def __init__(self, pipeline: Pipeline, place: Callable[[torch.Tensor], torch.Tensor]) -> None:
         self._pipeline, self._place = pipeline, place
-        self._built: dict[Mode, Program] = {}
+        self._built: dict[Mode, DeviceProgram] = {}
         self._placed: dict[torch.Tensor, torch.Tensor] = {}
 
-    def __getitem__(self, mode: Mode) -> Program:
+    def __getitem__(self, mode: Mode) -> DeviceProgram:
         if mode not in self._built:
             self._built.setdefault(mode, self._on_device(self._build(mode)))
         return self._built[mode]
 
-    def _build(self, mode: Mode) -> Program:
+    def _build(self, mode: Mode) -> DeviceProgram:
         schedule = lower(self._pipeline, "cuda", mode)
         model = schedule.model.tables
         if mode.output == "samples":
-            return Program(schedule, None, 0)
+            return DeviceProgram(schedule, None, 0)
         if not isinstance(model, Bpe):
-            return Program(schedule, OneLane(model), ONE_LANE_CLASSES)
+            return DeviceProgram(schedule, OneLane(model), ONE_LANE_CLASSES)
         pairs = self._pipeline.cached("cuda-pairs", lambda: build_pair_table(model.merges))
         merger = build_warp_merger(model, pairs, mode.positions)
-        return Program(schedule, merger, SIZE_CLASSES - 1 if merger else 0)
+        return DeviceProgram(schedule, merger, SIZE_CLASSES - 1 if merger else 0)
 
     def _on_device(self, value: Tables) -> Tables:
         if isinstance(value, tuple):

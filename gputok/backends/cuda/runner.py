@@ -13,7 +13,7 @@ from gputok.backends.cuda.gpu import Gpu, Launch, launch_over
 from gputok.backends.cuda.load import TextRows, find_slices
 from gputok.backends.cuda.program import Programs
 from gputok.backends.cuda.state import ARENA_USED, ARENA_USED_AGAIN, LAGS, LONG_RUN, LONGEST, PEAK, TOTAL
-from gputok.backends.cuda.workspace import Sizes, Variant, Workspace
+from gputok.backends.cuda.workspace import DeviceWorkspace, Sizes, Variant
 from gputok.backends.layout import Matrix, new_matrix
 from gputok.backends.request import NO_COLUMNS, BadText, Frame, OriginsLag, Padding, Request, Tokens
 from gputok.compile.for_cuda import meets_long_runs
@@ -76,7 +76,7 @@ class Runner:
         self._most_growth, self._has_windows = self._schedule.growth, self._schedule.model.longest > 0
         # For each byte of the last large slice: the most bytes at any stage, and the cells of the arena.
         self._growth, self._arena_share = min(self._most_growth, 1.25), 1 / 32
-        self.idle: list[tuple[Hashable, Workspace]] = []
+        self.idle: list[tuple[Hashable, DeviceWorkspace]] = []
 
     def sizes_for(self, length: int, rows: int) -> Sizes:
         if length < _SMALL:
@@ -163,15 +163,15 @@ class Runner:
         """The most that pieces of so many bytes can need. Windows overlap, so they take two for a byte."""
         return 2 * size + (size >> 8) if self._has_windows else size
 
-    def _workspace(self, sizes: Sizes, variant: Variant) -> tuple[Workspace, Callable[[], None] | None]:
+    def _workspace(self, sizes: Sizes, variant: Variant) -> tuple[DeviceWorkspace, Callable[[], None] | None]:
         """One last used on this stream, and the way to give it back. A caller's graph keeps its own."""
         key = None if self._gpu.is_capturing() else (variant, self._gpu.stream())
         if not (key and (space := self._take_idle(key, sizes))):
             program = self._programs[self._mode._replace(shares_long_runs=variant.long_runs == "share")]
-            space = Workspace(program, sizes, variant, self._gpu.empty)
+            space = DeviceWorkspace(program, sizes, variant, self._gpu.empty)
         return space, functools.partial(self._keep, key, space) if key else None
 
-    def _take_idle(self, key: Hashable, sizes: Sizes) -> Workspace | None:
+    def _take_idle(self, key: Hashable, sizes: Sizes) -> DeviceWorkspace | None:
         """Launches cover a workspace's whole capacity, so one that is far too large will not do."""
         for entry in self.idle[:]:
             capacity, rows, arena, extents = entry[1].sizes
@@ -182,7 +182,7 @@ class Runner:
                     return entry[1]
         return None
 
-    def _keep(self, key: Hashable, space: Workspace) -> None:
+    def _keep(self, key: Hashable, space: DeviceWorkspace) -> None:
         self.idle.append((key, space))
         while sum([idle.scratch_bytes for _, idle in self.idle[:]]) > _KEPT_BYTES:
             del self.idle[:1]
@@ -204,7 +204,7 @@ def _launches(programs: Programs, mode: Mode) -> Iterator[Launch]:
     )
     for shares in {False, any(map(meets_long_runs, schedule.stages))}:
         program = programs[mode._replace(shares_long_runs=shares)]
-        space = Workspace(program, Sizes(capacity_for(1), 1, 1), _FIRST_TRY, empty)
+        space = DeviceWorkspace(program, Sizes(capacity_for(1), 1, 1), _FIRST_TRY, empty)
         yield from (step for step in space.steps if isinstance(step, Launch))
     yield from (launch_over(0, find_slices, rows, 0, 0, rows.offsets), *space.loading(rows), space.summary())
     if schedule.blanks:

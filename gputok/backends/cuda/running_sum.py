@@ -24,7 +24,7 @@ from gputok.stages.stream import SKIP, Stream
 _NONE = -1
 
 
-class Cells(NamedTuple):
+class SumCells(NamedTuple):
     """A lane's part of the arena, which serves again for any word that fits it."""
 
     base: int
@@ -42,8 +42,8 @@ class Walk(NamedTuple):
 
     @device
     def follow_stretch(
-        self, tile: int, words: int, total: float, thread: int, cells: Cells
-    ) -> tuple[float, Cells]:
+        self, tile: int, words: int, total: float, thread: int, cells: SumCells
+    ) -> tuple[float, SumCells]:
         """The whole warp calls this. `words` has a bit for each that starts in the lane's tile."""
         first, entry, after = thread & -WARP, total, total
         provisional = bytes_with(*load_vector(self.slots.provisional, tile), 1) & words if words else 0
@@ -67,8 +67,8 @@ class Walk(NamedTuple):
 
     @device
     def follow_words(
-        self, tile: int, words: int, solved: int, total: float, cells: Cells
-    ) -> tuple[float, int, Cells]:
+        self, tile: int, words: int, solved: int, total: float, cells: SumCells
+    ) -> tuple[float, int, SumCells]:
         """Solves the words in `solved`, and adds any others that need it. Also returns the sum after all."""
         stream, slots, scratch = self.stream, self.slots, self.arena.scratch
         while words:
@@ -82,7 +82,7 @@ class Walk(NamedTuple):
             if (solved >> (at - tile)) & 1 or not is_sure:
                 solved |= 1 << (at - tile)
                 if end - at > cells.size:
-                    cells = Cells(self.arena.take(stream, ARENA_USED_AGAIN, end - at), end - at)
+                    cells = SumCells(self.arena.take(stream, ARENA_USED_AGAIN, end - at), end - at)
                 after = total
                 if cells.base != NO_CELLS:
                     count, after = self.model.solve(stream.text, at, end, scratch, cells.base, total)
@@ -108,7 +108,7 @@ def follow_sums(item: int, model: Unigram, stream: Stream, slots: Slots, has_edg
     if (own & -STRETCH) >= stream.length():
         return
     walk = Walk(model, stream, slots, has_edge, arena, shared_f64(THREADS), shared_f64(THREADS))
-    skipped, cells = bytes_with(*marks_of(stream, own), SKIP), Cells(0, 0)
+    skipped, cells = bytes_with(*marks_of(stream, own), SKIP), SumCells(0, 0)
     follows_skip = 0 < own < stream.length() and (stream.marks[own - 1] & SKIP) != 0
     starts = ((skipped << 1) | follows_skip) & ~skipped & low_bits(TILE)
     while True:

@@ -47,7 +47,7 @@ class Slots(NamedTuple):
             self.ids[at] = EMPTY
 
 
-class Output(NamedTuple):
+class SliceOutput(NamedTuple):
     ids: I32
     offsets: I64  # Where each row's ids start, and the last one's end.
     ends: I32  # If the slots have them.
@@ -75,7 +75,7 @@ def _count_of(slot: int) -> int:
 
 
 @Kernel
-def compact(item: int, stream: Stream, slots: Slots, sums: Sums, starts: I64, output: Output) -> None:
+def compact(item: int, stream: Stream, slots: Slots, sums: Sums, starts: I64, output: SliceOutput) -> None:
     if item // THREADS * BLOCK_BYTES >= stream.length():
         return
     stretch, lane = item // WARP, item & (WARP - 1)

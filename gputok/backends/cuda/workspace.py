@@ -24,12 +24,12 @@ from gputok.backends.cuda.long_pieces import Arena, Windows, encode_long, margin
 from gputok.backends.cuda.long_runs import classify_marks, sort_marks
 from gputok.backends.cuda.look_up import look_up
 from gputok.backends.cuda.positions import borrow_origins, finish_index, index_bits, locate_tokens
-from gputok.backends.cuda.program import Program
+from gputok.backends.cuda.program import DeviceProgram
 from gputok.backends.cuda.queues import Queues, queue_cells
 from gputok.backends.cuda.rewrite import SHARE, STRIP, Strips, count_rewrite, write_rewrite
 from gputok.backends.cuda.running_sum import follow_sums
 from gputok.backends.cuda.short_pieces import encode_short
-from gputok.backends.cuda.slots import Output, Slots, compact, count_tokens, summarise
+from gputok.backends.cuda.slots import SliceOutput, Slots, compact, count_tokens, summarise
 from gputok.backends.cuda.state import STATE_WORDS, TOTAL
 from gputok.backends.cuda.sums import GROUP, Sums
 from gputok.backends.cuda.tiles import STRETCH, THREADS, TILE, threads_for_tokens
@@ -77,7 +77,7 @@ class Variant(NamedTuple):
     whole_pieces: bool = False  # For `ByGrapheme`, after it has reported that origins lag.
 
 
-class _Pool:
+class _Memory:
     """Hands out the parts of one buffer, and can start again from its beginning."""
 
     def __init__(self, memory: torch.Tensor) -> None:
@@ -88,8 +88,8 @@ class _Pool:
         self._used += -(-size // 128) * 128
         return self._memory[start : start + size].view(dtype)
 
-    def afresh(self) -> "_Pool":
-        return _Pool(self._memory)
+    def afresh(self) -> "_Memory":
+        return _Memory(self._memory)
 
 
 class TextWorkspace:
@@ -104,8 +104,8 @@ class TextWorkspace:
         self.steps: list[Launch | Callable[[], None]] = []  # Between loading and the last launch.
 
         spare_bytes = 8 if mode.has_origins else 4
-        self._first = _Pool(self._buffer(spare_bytes * (capacity + 2 * SLACK), torch.uint8))
-        self._second = _Pool(self._buffer(4 * queue_cells(capacity), torch.uint8))
+        self._first = _Memory(self._buffer(spare_bytes * (capacity + 2 * SLACK), torch.uint8))
+        self._second = _Memory(self._buffer(4 * queue_cells(capacity), torch.uint8))
         self._block_sums = self._buffer(capacity // (SHARE * THREADS), torch.int64)
         self._groups = -(-len(self._block_sums) // GROUP)
         words = self._buffer(STATE_WORDS + self._groups * (len(stages) + 2), torch.int64)
@@ -200,21 +200,23 @@ class TextWorkspace:
         return target
 
 
-class Workspace(TextWorkspace):
+class DeviceWorkspace(TextWorkspace):
     """A whole schedule's, with the model. Making one needs no GPU, only memory from `empty`."""
 
-    def __init__(self, program: Program, sizes: Sizes, variant: Variant, empty: Allocator) -> None:
+    def __init__(self, program: DeviceProgram, sizes: Sizes, variant: Variant, empty: Allocator) -> None:
         self._schedule, capacity, mode = program.schedule, sizes.capacity, program.schedule.mode
         super().__init__(program.schedule.stages, mode, sizes, variant, empty)
-        self._calls: list[driver.Call | Callable[[], None]] = []
-        self._loading: list[driver.Call] = []
-        self._last: tuple[Hashable, driver.Call] | None = None  # What the last run ended with, and the call.
+        self._calls: list[driver.KernelCall | Callable[[], None]] = []
+        self._loading: list[driver.KernelCall] = []
+        self._last: tuple[Hashable, driver.KernelCall] | None = (
+            None  # What the last run ended with, and the call.
+        )
         self._graphs: dict[int, driver.Graph | None] = {}  # By the function that ends the run.
 
         self.random = self._buffer(RANDOM_WORDS, torch.int64)
         stream = self.stream
         slots = self._add_model(program, stream)
-        self.output = Output(
+        self.output = SliceOutput(
             ids=self._second.afresh().take(capacity, torch.int32),
             offsets=self._buffer(sizes.rows + 1, torch.int64),
             ends=self._buffer(capacity if mode.positions else 1, torch.int32),
@@ -254,7 +256,7 @@ class Workspace(TextWorkspace):
             self._last = shape, gpu.prepare(padding_launch(tokens, frame, matrix, report))
         self._queue(gpu, rows, self._last[1])
 
-    def _queue(self, gpu: Gpu, rows: TextRows, last: driver.Call) -> None:
+    def _queue(self, gpu: Gpu, rows: TextRows, last: driver.KernelCall) -> None:
         """The first run with a given last kernel launches them one by one. Later runs replay a CUDA graph."""
         if self._loading:
             gpu.rebind(self._loading, rows)
@@ -264,10 +266,10 @@ class Workspace(TextWorkspace):
         key, stream = int(last.function), gpu.stream()
         if not (graph := self._graphs.get(key)):
             steps = [*self._loading, *self._calls, last]
-            calls = [step for step in steps if isinstance(step, driver.Call)]
+            calls = [step for step in steps if isinstance(step, driver.KernelCall)]
             if len(calls) < len(steps):  # A sort reads back, so it cannot be in a graph.
                 for step in steps:
-                    gpu.context.launch([step], stream) if isinstance(step, driver.Call) else step()
+                    gpu.context.launch([step], stream) if isinstance(step, driver.KernelCall) else step()
                 return
             if key not in self._graphs:
                 self._graphs[key] = None
@@ -282,7 +284,7 @@ class Workspace(TextWorkspace):
         ids, ends = (self._buffer(cells, torch.int32) for _ in range(2))
         return new_scratch(self._buffer, 1)._replace(ids=ids, ends=ends)
 
-    def _add_model(self, program: Program, stream: Stream) -> Slots:
+    def _add_model(self, program: DeviceProgram, stream: Stream) -> Slots:
         schedule, capacity, cells, pool = (
             self._schedule,
             stream.capacity,

@@ -14,7 +14,7 @@ from gputok.corpus.conversations import OTHER_FIELDS
 from gputok.corpus.fields import NotUtf8, field_names, load_json, look_up
 from gputok.corpus.kinds import ARROW, DATASET, PARQUET, InputFile, Part
 from gputok.corpus.manifest import DEFAULT_FIELD, Options
-from gputok.corpus.records import Block, Job, Numbering
+from gputok.corpus.records import Block, Numbering, RecordJob
 from gputok.errors import FormatError, InvalidValueError
 from gputok.inputs.batching import batched
 
@@ -54,7 +54,7 @@ def checked(file: InputFile, options: Options) -> InputFile:
     return file
 
 
-def read(part: Part, options: Options) -> Iterator[Job]:
+def read(part: Part, options: Options) -> Iterator[RecordJob]:
     """Yields blocks of about the same size, however the file groups its rows."""
     file, columns, size = part.file, _columns(part.file, options), records.block_bytes(options)
     row = part.start
@@ -77,7 +77,7 @@ def read(part: Part, options: Options) -> Iterator[Job]:
                 if len(block) == 1
                 else table.combine_chunks()
             )
-        yield Job(functools.partial(_parse, table, bool(columns.text), row + 1, place), block[-1][1])
+        yield RecordJob(functools.partial(_parse, table, bool(columns.text), row + 1, place), block[-1][1])
         row += len(table)
 
 

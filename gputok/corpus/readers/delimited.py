@@ -15,9 +15,9 @@ from typing import Any
 from gputok.corpus import records
 from gputok.corpus.conversations import OTHER_FIELDS
 from gputok.corpus.fields import BadRecord, Miswritten
-from gputok.corpus.kinds import TSV, InputFile, Layout, Part, open_text
+from gputok.corpus.kinds import TSV, FileLayout, InputFile, Part, open_text
 from gputok.corpus.manifest import Options
-from gputok.corpus.records import Job, Numbering
+from gputok.corpus.records import Numbering, RecordJob
 from gputok.errors import FormatError
 from gputok.inputs.batching import batched
 
@@ -43,7 +43,7 @@ def checked(file: InputFile, options: Options) -> InputFile:
     return file._replace(layout=layout)
 
 
-def read(part: Part, options: Options) -> Iterator[Job]:
+def read(part: Part, options: Options) -> Iterator[RecordJob]:
     def size(row: tuple[int, tuple[Sequence[str], list[str]]]) -> int:
         _, (_, cells) = row
         return sum(map(len, cells)) + 64 * len(cells)  # Each string's own memory counts too.
@@ -51,7 +51,7 @@ def read(part: Part, options: Options) -> Iterator[Job]:
     place = Numbering(part.file.path, "line")
     with open_text(part.file, "") as (stream, bytes_read):
         for block in batched(_rows(stream, part.file), records.block_bytes(options), size):
-            yield Job(functools.partial(records.collect, block, _record, place), bytes_read())
+            yield RecordJob(functools.partial(records.collect, block, _record, place), bytes_read())
 
 
 def _record(row: tuple[Sequence[str], list[str]]) -> dict[str, str]:
@@ -122,7 +122,7 @@ def _key(name: str) -> str:
     return name.strip(f'{_BOM}" \t\xa0').casefold()
 
 
-def _find_header(file: InputFile, options: Options) -> Layout:
+def _find_header(file: InputFile, options: Options) -> FileLayout:
     """The first row that has the field with some delimiter, if all that is above it looks like a title."""
     with open_text(file, "") as (stream, _):
         lines = list(islice(stream, _LINES_SEARCHED))
@@ -130,7 +130,7 @@ def _find_header(file: InputFile, options: Options) -> Layout:
     delimiters = hint[1] if hint else dict.fromkeys(("\t" if file.kind == TSV else ",") + _DELIMITERS)
     candidates = [row for each in delimiters for row in _candidates(lines, each, bool(hint), options)]
     if not candidates:
-        return Layout(",", True, False, False, len(lines), (), frozenset())
+        return FileLayout(",", True, False, False, len(lines), (), frozenset())
     candidates.sort(key=lambda layout: layout.lines)
     for layout in candidates:
         if (names := _with_wanted_names(layout.names, file, options)) is not None:
@@ -156,7 +156,7 @@ def _find_header(file: InputFile, options: Options) -> Layout:
     )
 
 
-def _candidates(lines: list[str], delimiter: str, has_hint: bool, options: Options) -> Iterator[Layout]:
+def _candidates(lines: list[str], delimiter: str, has_hint: bool, options: Options) -> Iterator[FileLayout]:
     """The rows that could be the header. A row of data must not pass, though a cell of it may say "text"."""
     quotes, above, is_after_gap = options.quotes is not False, list[list[str]](), False
     reader, start = _reader(lines[has_hint:], delimiter, quotes, True, strict=False), int(has_hint)
@@ -173,7 +173,7 @@ def _candidates(lines: list[str], delimiter: str, has_hint: bool, options: Optio
             if not above or (fits_below and not any(map(str.isdigit, cells))):
                 titles = frozenset({tuple(filter(None, map(_key, row))) for row in above} - {()} | hints)
                 spacing = f"{delimiter} " in raw, f" {delimiter}" in raw
-                yield Layout(delimiter, quotes, *spacing, stop, tuple(map(str.strip, cells)), titles)
+                yield FileLayout(delimiter, quotes, *spacing, stop, tuple(map(str.strip, cells)), titles)
             above.append(cells)
             is_after_gap = False
 
@@ -193,7 +193,7 @@ def _with_wanted_names(names: Sequence[str], file: InputFile, options: Options) 
     return tuple(names if options.transform else renamed)
 
 
-def _has_quoting(file: InputFile, layout: Layout) -> bool:
+def _has_quoting(file: InputFile, layout: FileLayout) -> bool:
     """Whether quotes enclose fields in a TSV file. pandas writes them so, and many scripts do not.
 
     A quote that no writer would leave so shows that they are text. A doubled one in a quoted field, or a

@@ -58,7 +58,7 @@ class _Tables(NamedTuple):
     digits: I16  # Its value in hexadecimal, or -1.
 
 
-class _Path(NamedTuple):
+class _FieldPath(NamedTuple):
     """The names that lead to the field, end to end."""
 
     names: U8
@@ -158,7 +158,7 @@ def _after_atom(data: U8, at: int) -> int:
 
 
 @device
-def _is_name(path: _Path, level: int, out: U8, start: int, end: int) -> bool:
+def _is_name(path: _FieldPath, level: int, out: U8, start: int, end: int) -> bool:
     first = path.starts[level]
     if end - start != path.starts[level + 1] - first:
         return False
@@ -174,7 +174,7 @@ def _closing(objects: int) -> int:
 
 
 @device
-def _read_record(data: U8, at: int, path: _Path, tables: _Tables, out: U8, end: int) -> tuple[int, int]:
+def _read_record(data: U8, at: int, path: _FieldPath, tables: _Tables, out: U8, end: int) -> tuple[int, int]:
     """Adds the field's text to `out`. Keys and other strings are written there too, but not kept.
 
     Each turn reads one value, with its key if it is in an object. Bit 0 of `objects` says whether it is,
@@ -224,7 +224,7 @@ def _read_record(data: U8, at: int, path: _Path, tables: _Tables, out: U8, end: 
 
 @Kernel
 def read_json_field(
-    item: int, data: U8, size: int, path: _Path, tables: _Tables, out: U8, ends: I64, count: I64
+    item: int, data: U8, size: int, path: _FieldPath, tables: _Tables, out: U8, ends: I64, count: I64
 ) -> None:
     """Writes each record's text and where it ends, and then their `count`, which stays FAILED otherwise."""
     if not _is_utf8(data, size):
@@ -257,9 +257,11 @@ def field_texts(data: bytearray, field: str) -> tuple[np.ndarray, np.ndarray] | 
 
 
 @functools.lru_cache(maxsize=8)
-def _path(names: tuple[str, ...]) -> _Path:
+def _path(names: tuple[str, ...]) -> _FieldPath:
     spelt = [name.encode(errors="surrogatepass") for name in names]
-    return _Path(byte_table(b"".join(spelt)), table(ends_of(list(map(len, spelt))), np.int64), len(names))
+    return _FieldPath(
+        byte_table(b"".join(spelt)), table(ends_of(list(map(len, spelt))), np.int64), len(names)
+    )
 
 
 @functools.cache

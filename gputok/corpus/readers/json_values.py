@@ -15,7 +15,7 @@ from typing import Any, TextIO
 from gputok.corpus import records
 from gputok.corpus.kinds import InputFile, Part, open_text
 from gputok.corpus.manifest import Options
-from gputok.corpus.records import Job, Numbering
+from gputok.corpus.records import Numbering, RecordJob
 from gputok.errors import FormatError
 from gputok.inputs.batching import batched
 
@@ -49,7 +49,7 @@ def checked(file: InputFile, options: Options) -> InputFile:
     return file
 
 
-def read(part: Part, options: Options) -> Iterator[Job]:
+def read(part: Part, options: Options) -> Iterator[RecordJob]:
     def size(_: object) -> int:
         """Of the record that was just read. As objects it takes several times as much as its text."""
         passed, scanner.passed = scanner.passed, 0
@@ -59,7 +59,7 @@ def read(part: Part, options: Options) -> Iterator[Job]:
     with open_text(part.file, None) as (stream, bytes_read):
         scanner = _Scanner(stream, part.file, options)
         for block in batched(scanner.records(), records.block_bytes(options), size):
-            yield Job(functools.partial(records.collect, block, _as_it_is, place), bytes_read())
+            yield RecordJob(functools.partial(records.collect, block, _as_it_is, place), bytes_read())
 
 
 def _as_it_is(record: object) -> object:

@@ -16,7 +16,7 @@ from gputok.corpus.fields import BadRecord, NotUtf8, decode_utf8, load_json
 from gputok.corpus.kinds import JSON_LINES, TEXT, InputFile, Part, has_arrow, open_bytes
 from gputok.corpus.manifest import DEFAULT_FIELD, Options
 from gputok.corpus.readers.json_field import PADDING, field_texts
-from gputok.corpus.records import Block, Job, Numbering
+from gputok.corpus.records import Block, Numbering, RecordJob
 from gputok.formats.checks import BOM
 
 Bytes = TypeVar("Bytes", bytes, bytearray)
@@ -37,16 +37,16 @@ def checked(file: InputFile, options: Options) -> InputFile:
     return file
 
 
-def read(part: Part, options: Options) -> Iterator[Job]:
+def read(part: Part, options: Options) -> Iterator[RecordJob]:
     if part.file.kind == TEXT and not options.lines:
         with open_bytes(part.file) as (stream, _):
             whole = stream.read()
         if whole.removeprefix(BOM):
-            yield Job(functools.partial(_parse_whole_file, whole, part.file), part.size)
+            yield RecordJob(functools.partial(_parse_whole_file, whole, part.file), part.size)
         return
     for data, start, bytes_read in _blocks_of_lines(part, records.block_bytes(options)):
         data += PADDING  # Blank lines, which are no records.
-        yield Job(functools.partial(_parse_block, data, start, part.file), bytes_read)
+        yield RecordJob(functools.partial(_parse_block, data, start, part.file), bytes_read)
 
 
 def _blocks_of_lines(part: Part, size: int) -> Iterator[tuple[bytearray, int, int]]:

@@ -61,7 +61,7 @@ class IdRows(NamedTuple):
     cells: int
 
 
-class Row(NamedTuple):
+class IdRow(NamedTuple):
     """The cells of a row's first token and of its last."""
 
     first: int
@@ -118,7 +118,7 @@ class Gather(NamedTuple):
         return self.table.entries[self._index(at)]
 
     @device
-    def entry(self, row: Row, at: int) -> int:
+    def entry(self, row: IdRow, at: int) -> int:
         table = self.table
         shift = (table.first_shift if at <= row.first else 0) + (table.last_shift if at == row.last else 0)
         return table.entries[self._index(at) + shift]
@@ -134,7 +134,7 @@ class Gather(NamedTuple):
         return self.inner_entry(at) & self.skipped == 0
 
     @device
-    def opens_run(self, row: Row, at: int, entry: int) -> bool:
+    def opens_run(self, row: IdRow, at: int, entry: int) -> bool:
         """For a PARTIAL token."""
         if entry & CONTINUES:
             for before in range(at - 1, row.first - 1, -1):
@@ -144,7 +144,7 @@ class Gather(NamedTuple):
         return True
 
     @device
-    def next_in_run(self, row: Row, at: int) -> tuple[int, int]:
+    def next_in_run(self, row: IdRow, at: int) -> tuple[int, int]:
         """The cell and the entry of the token that continues this one. The entry is 0 if there is none."""
         while at < row.last:
             at += 1
@@ -154,7 +154,7 @@ class Gather(NamedTuple):
         return at + 1, 0
 
     @device
-    def is_valid_run(self, row: Row, at: int, entry: int) -> bool:
+    def is_valid_run(self, row: IdRow, at: int, entry: int) -> bool:
         table, state = self.table, _ACCEPT
         while entry:
             for k in range(start_of(entry), start_of(entry) + size_of(entry)):
@@ -163,7 +163,7 @@ class Gather(NamedTuple):
         return state == _ACCEPT
 
     @device
-    def write_run(self, row: Row, at: int, entry: int, sink: Sink, out: int) -> tuple[int, int]:
+    def write_run(self, row: IdRow, at: int, entry: int, sink: Sink, out: int) -> tuple[int, int]:
         """Writes a run with its faults replaced. Returns the cell after it, and the end of its text.
 
         Tokens that share a faulty fragment share the bytes of its U+FFFD, so that each has some text.
@@ -187,7 +187,7 @@ class Gather(NamedTuple):
         return at, out
 
     @device
-    def _char_at(self, row: Row, at: int, entry: int, k: int) -> tuple[int, bool]:
+    def _char_at(self, row: IdRow, at: int, entry: int, k: int) -> tuple[int, bool]:
         """From a token's byte k on: the size of a character, and True; or of a fault, and False."""
         table, state, size = self.table, _ACCEPT, 0
         while entry:

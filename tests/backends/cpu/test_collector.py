@@ -23,7 +23,7 @@ def test_parts_may_come_in_any_order_and_reuse_their_memory(order, weights, monk
     for index in order:
         ids[:], words[:], offsets[:] = 3 * index + torch.arange(3), index, torch.tensor([0, index, 3])
         tokens = Tokens(ids, offsets, offsets[1:], 2, columns={"word_ids": words})
-        joined.add(index, collector.Part(Chunk(None, 0, 2, weights[index]), tokens, Frame(), 3))
+        joined.add(index, collector.ChunkResult(Chunk(None, 0, 2, weights[index]), tokens, Frame(), 3))
     result = joined.finish()
     assert result.ids.tolist() == list(range(9))
     assert result.offsets.tolist() == [0, 0, 3, 4, 6, 8, 9]

@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from gputok.backends.cpu.trace import run_stages
+from gputok.backends.trace import run_stages
 from gputok.compile.schedule import Stage
 from gputok.stages.fragments import KINDS, build_fragmenter
 from gputok.stages.stream import START

@@ -1,6 +1,6 @@
 import pytest
 
-from gputok.backends.cpu.lone_row import MOST_CHARS
+from gputok.backends.cpu.workspace import MOST_CHARS
 from gputok.errors import InvalidValueError
 from tests import trained
 from tests.texts import TRICKY, odd_texts

@@ -4,7 +4,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 from gputok.backends.cpu import long_pieces
-from gputok.backends.cpu.deferred import Caches
+from gputok.backends.cpu.misses import Caches
 from gputok.compile.schedule import Mode
 from gputok.models.piece_table import new_piece_table
 from tests import trained

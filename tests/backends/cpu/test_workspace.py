@@ -1,6 +1,6 @@
 import pytest
 
-from gputok.backends.cpu import program
+from gputok.backends import program
 from tests import trained
 from tests.helpers import assert_like_sentencepiece, assert_like_tokenizers
 

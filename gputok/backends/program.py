@@ -14,7 +14,7 @@ from gputok.runtime.language import I64, call_kernel
 from gputok.runtime.signature import NEXT_BLOCK, NEXT_FUNCTION, flatten
 from gputok.structures.tensors import CPU, on_huge_pages
 
-Launch = tuple[Kernel, tuple[Any, ...]]  # A kernel and its arguments.
+Invocation = tuple[Kernel, tuple[Any, ...]]  # A kernel and its arguments.
 
 
 class Launcher:
@@ -32,7 +32,7 @@ class Launcher:
         threads.for_each(items, lambda k: call(array("q", [k, k + 1, *words]).tobytes()))
 
     def link(
-        self, steps: Sequence[Launch], scratch: Sequence[torch.Tensor], again: torch.Tensor
+        self, steps: Sequence[Invocation], scratch: Sequence[torch.Tensor], again: torch.Tensor
     ) -> Callable[[], None]:
         """A function that runs the steps in order, and again for as long as they leave `again[0]` set.
 
@@ -56,7 +56,7 @@ def _bound(kernel: Kernel, arguments: tuple[Any, ...]) -> tuple[HostFunction, ar
 class _Chain:
     """Each kernel's block of arguments names the next kernel, which it calls when it is done."""
 
-    def __init__(self, steps: Sequence[Launch], again: torch.Tensor) -> None:
+    def __init__(self, steps: Sequence[Invocation], again: torch.Tensor) -> None:
         self._links = [_bound(*step) for step in steps]
         for (_, block), (function, following) in pairwise(self._links):
             block[NEXT_FUNCTION], block[NEXT_BLOCK] = function.address, following.buffer_info()[0]
@@ -73,7 +73,7 @@ class Program:
 
     def __init__(self, launcher: Launcher, huge_pages: bool = False) -> None:
         self._launcher, self._huge_pages = launcher, huge_pages
-        self.steps: list[Launch] = []
+        self.steps: list[Invocation] = []
         self._scratch: list[torch.Tensor] = []
         self._shared: dict[tuple[str, int], torch.Tensor] = {}
         self.again = self.settings(1)  # A kernel sets it to have all the steps run once more.

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gputok.backends.cpu.deferred import Caches, Output
+from gputok.backends.cpu.backend import CpuBackend
 from gputok.backends.cpu.encode import add_model, new_output
 from gputok.backends.cpu.load import CALL_WORDS, stream_of
 from gputok.backends.cpu.long_pieces import new_long_pieces
-from gputok.backends.cpu.program import Launcher, Program
-from gputok.backends.cpu.trace import normalize_all
+from gputok.backends.cpu.misses import Caches, Output
+from gputok.backends.program import Launcher, Program
+from gputok.backends.trace import normalize_all
 from gputok.compile.pipeline import Pipeline, TableMakers
 from gputok.models.bpe import Bpe
 from gputok.models.model import BuiltModel
@@ -24,6 +25,11 @@ _MOST_LINES = 1 << 17
 
 def compile_spec(spec: Spec, like: Pipeline | None = None) -> Pipeline:
     return Pipeline(spec, TableMakers(normalize_all, _fill_pieces), like)
+
+
+def host_backend(spec: Spec, launcher: Launcher | None = None) -> CpuBackend:
+    """For work that is the host's whatever the device, such as training."""
+    return CpuBackend(compile_spec(spec), launcher)
 
 
 def _fill_pieces(model: BuiltModel, added: AddedTokens, whole_first: bool) -> tuple[BuiltModel, PieceTable]:

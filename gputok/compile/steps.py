@@ -61,7 +61,7 @@ def useful_splitters(whole: spec.Spec) -> tuple[spec.Step, ...]:
 
 
 @functools.lru_cache(maxsize=32)
-def plan_stages(steps: tuple[spec.Step, ...]) -> tuple[Stage, ...]:
+def stages_for(steps: tuple[spec.Step, ...]) -> tuple[Stage, ...]:
     fused: list[_Map | Stage] = []
     for part in (part for step in steps for part in _expand(step)):
         both = _fuse(fused[-1], part) if fused else None

@@ -8,8 +8,8 @@ import numpy as np
 
 from gputok.backends.capacity import capacity_for, grown
 from gputok.backends.cpu.load import stream_of
-from gputok.backends.cpu.program import Launcher, Program
 from gputok.backends.cpu.stages import add_stages
+from gputok.backends.program import Launcher, Program
 from gputok.compile.lowering import lower_steps
 from gputok.compile.pipeline import matched_texts
 from gputok.compile.schedule import Mode, Stage
