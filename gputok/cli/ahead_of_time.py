@@ -95,6 +95,8 @@ def _run_host_kernels(tok: Tokenizer) -> None:
                 )
                 tok.encode_batch(*rows, dtype=dtype, max_length=limit)
                 tok.encode_batch(*rows, dtype=dtype, max_length=limit, return_offsets_mapping=True)
+    with contextlib.suppress(InvalidValueError):
+        tok.chunk([long_row], max_tokens=64)
     pack_short_strings([_SENTENCE], 2 * len(_SENTENCE), lambda count, dtype: torch.empty(count, dtype=dtype))
     # `normalize` runs the normalisers one by one, and some decoders run a normaliser's kernels.
     tok.normalize(_SENTENCE)
