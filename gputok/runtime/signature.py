@@ -27,7 +27,7 @@ FAULTS, SINK, METER_WORDS = 0, 8, 16
 # `int`, a tensor's dtype, or (a tuple's class, the signatures of its fields...).
 Signature: TypeAlias = Any
 
-_CONSTANTS = int, float, str, NoneType, np.generic, torch.dtype, BuiltinFunctionType
+_CONSTANTS = int, float, str, NoneType, np.generic, torch.dtype
 
 
 def flatten(value: tuple[Any, ...], words: list[int], checked: bool = False) -> Signature:
@@ -70,7 +70,7 @@ def moved(value: Any, device: torch.device) -> Any:
 
 def digest(function: Callable[..., None], signature: Signature) -> str:
     """A hash of a kernel's code and of every function, method and constant that it can reach."""
-    hasher, on_device = hashlib.sha256(), set(DEVICE_FUNCTIONS)
+    hasher, on_device = hashlib.sha256(), {function, *DEVICE_FUNCTIONS}
     seen: dict[object, int] = {}
 
     def visit(value: object, names: tuple[str, ...] = (), depth: int = 2) -> None:
@@ -83,6 +83,8 @@ def digest(function: Callable[..., None], signature: Signature) -> str:
             visit(("partial", value.func, value.args, *value.keywords.items()), names, depth)
         elif isinstance(value, MethodType):
             visit(("method", value.__func__, value.__self__), names, depth)
+        elif isinstance(value, BuiltinFunctionType | FunctionType) and value not in on_device:
+            visit(value.__qualname__)  # An intrinsic, or a function of the host that only shares a name.
         elif isinstance(value, FunctionType | type):
             hasher.update(b"#%d" % seen.get(value, -1))
             if value not in seen:

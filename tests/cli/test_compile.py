@@ -138,7 +138,7 @@ def test_no_later_call_compiles(tmp_path):
     )
     stored = set(folder.iterdir())
     assert run_python(_LATER, file, "this machine", GPUTOK_CACHE=folder) == "False"
-    assert set(folder.iterdir()) == stored and list(folder.glob("plain-*.tables"))
+    assert set(folder.iterdir()) == stored and list(folder.glob("cpu-ids-*.tables"))
     assert run_python(_LATER, file, "another machine", GPUTOK_CACHE=folder, GPUTOK_CACHE_MB=0) == "False"
 
 

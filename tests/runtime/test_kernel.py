@@ -21,6 +21,7 @@ from gputok.runtime.language import LANES, device, load_lanes, load_word, store_
 from gputok.stages import utf8
 from tests import trained
 from tests.helpers import on
+from tests.processes import run_python
 from tests.texts import EFFORT, sentences
 from tools.checked import CheckedLauncher
 
@@ -58,6 +59,18 @@ def test_the_cache_key_follows_callees_and_constants(monkeypatch):
     before = signature.digest(add, ())
     monkeypatch.setitem(globals(), "AMOUNT", 2)
     assert signature.digest(add, ()) != before
+
+
+def shares_names_with_the_host(item, job):
+    job.added[0] = job.torch.empty
+
+
+def test_the_cache_key_is_the_same_in_every_process():
+    """Those names also reach functions of the host, some of which print as their addresses."""
+    script = (
+        "from tests.runtime.test_kernel import *; print(signature.digest(shares_names_with_the_host, ()))"
+    )
+    assert run_python(script) == signature.digest(shares_names_with_the_host, ())
 
 
 def size_of(item, values):
