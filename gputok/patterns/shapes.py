@@ -242,5 +242,7 @@ def _check(shape: Shape) -> None:
     spellings = shape.contractions
     _require(not spellings or ("'" in signs and "'" not in extra))
     _require(all(char in letters and char not in both for spelling in spellings for char in spelling[1:]))
+    # A contraction is looked up in the text, which does not show where the runs that are set apart end.
+    _require(not shape.apart & CharSet.of("".join(spellings)))
     _require(all(len(spelling.encode()) < 64 for spelling in spellings))
     _require(not any(a != b and a.startswith(b) for a, b in product(spellings, spellings)))
