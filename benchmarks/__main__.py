@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib
 import os
 import subprocess
 import sys
@@ -9,29 +10,38 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import calls, feeding, gpu, serving, startup, streams, training
 from benchmarks.compare import Comparison
 from benchmarks.data import TOKENIZERS
-from benchmarks.kernels import kernel_times
 from benchmarks.report import Table, save
 from gputok.runtime import cache
 
-SECTIONS = (
-    "throughput",
-    "latency",
-    "calls",
-    "serving",
-    "startup",
-    "transformers",
-    "scaling",
-    "kernels",
-    "training",
-    "estimates",
-    "loader",
-    "feeding",
-    "corpus",
-    "gpu",
-)
+# Each section's function, and what it takes after the data folder. A section's module is imported only
+# when it runs, since a machine that only times its GPU may lack the peers.
+_TOKENIZERS = object()
+SECTIONS = {
+    "throughput": (),
+    "latency": (),
+    "positions": ("positions.positions",),
+    "kernels": ("kernels.kernel_times", _TOKENIZERS, ["english", "multilingual"]),
+    "serial": ("kernels.serial_shares", ["gpt2", "qwen3"]),
+    "calls": ("calls.single_calls",),
+    "scaling": ("calls.scaling", _TOKENIZERS),
+    "chat": ("chat.chat",),
+    "batches": ("batches.batches",),
+    "decoding": ("decoding.decoding",),
+    "serving": ("serving.serving",),
+    "transformers": ("accelerated.accelerated",),
+    "startup": ("startup.startup",),
+    "imports": ("startup.imports",),
+    "training": ("training.training",),
+    "loader": ("streams.loader",),
+    "feeding": ("feeding.feeding",),
+    "corpus": ("streams.corpora",),
+    "chat-corpus": ("batches.chat_corpus",),
+    "estimates": ("gpu.estimates", _TOKENIZERS),
+    "decoding-estimates": ("decoding_model.decoding_estimates",),
+    "gpu": ("gpu.on_device", _TOKENIZERS),
+}
 
 
 def tokenizers_1() -> Path:
@@ -60,37 +70,20 @@ def measure(section: str, options: argparse.Namespace) -> dict[str, Table]:
             Comparison(data, options.threads, options.rounds, tokenizers_1())
         ) as comparison:
             return {section: getattr(comparison, section)(names)}
-    if section == "training":
-        return training.training(data)
-    if section == "transformers":
-        # Imported here, since a machine that only times its GPU may lack these peers.
-        from benchmarks.accelerated import accelerated
-
-        return {section: accelerated(data)}
-    if section == "estimates":
-        return gpu.estimates(data, names)
-    if section == "gpu":
-        if not torch.cuda.is_available():
-            print("There is no GPU, so there are no GPU times.\n")
-            return {}
-        return gpu.on_device(data, names)
-    tables = {
-        "calls": lambda: calls.single_calls(data),
-        "serving": lambda: serving.serving(data),
-        "startup": lambda: startup.startup(data),
-        "scaling": lambda: calls.scaling(data, names),
-        "kernels": lambda: kernel_times(data, names, ["english", "multilingual"]),
-        "loader": lambda: streams.loader(data),
-        "feeding": lambda: feeding.feeding(data),
-        "corpus": lambda: streams.corpora(data),
-    }
-    return {section: tables[section]()}
+    if section == "gpu" and not torch.cuda.is_available():
+        print("There is no GPU, so there are no GPU times.\n")
+        return {}
+    place, *arguments = SECTIONS[section]
+    module, function = place.split(".")
+    measure = getattr(importlib.import_module(f"benchmarks.{module}"), function)
+    tables = measure(data, *(names if each is _TOKENIZERS else each for each in arguments))
+    return {section: tables} if isinstance(tables, Table) else tables
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds tokenizers/ and corpus/")
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("--tokenizers", nargs="+", choices=TOKENIZERS, default=list(TOKENIZERS))
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)

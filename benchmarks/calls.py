@@ -1,4 +1,4 @@
-"""Single calls: short strings, truncation, decoding and long runs."""
+"""Single calls: short strings, truncation and long runs."""
 
 import functools
 import statistics
@@ -61,18 +61,6 @@ def _single_calls(data: Path, name: str):
     cut, full = (iter([whole[at : at + 10**6] for at in range(0, 9 * 10**6, 10**6)]) for _ in range(2))
     times = medians(lambda: tok(next(cut), max_length=128), lambda: tok(next(full)), rounds=9)
     yield row("1 MB cut to 128 tokens, ms", *(1e3 * t for t in times), "gputok, not cut")
-
-    for text, sample in (("english", warm), ("chat", messages)):
-        ragged = tok.encode_batch(sample)
-        lists = ragged.tolist()
-        assert tok.batch_decode(ragged) == reference.decode_batch(lists, skip_special_tokens=False)
-        from_tensors, from_lists, other = medians(
-            lambda ragged=ragged: tok.batch_decode(ragged),
-            lambda lists=lists: tok.batch_decode(lists),
-            lambda lists=lists: reference.decode_batch(lists, skip_special_tokens=False),
-        )
-        yield row(f"decode {text} from tensors, ms", 1e3 * from_tensors, 1e3 * other, "tokenizers 0.23")
-        yield row(f"decode {text} from lists, ms", 1e3 * from_lists, 1e3 * other, "tokenizers 0.23")
 
 
 def scaling(data: Path, names) -> Table:

@@ -1,4 +1,4 @@
-"""Tables, the results file and the chart."""
+"""Tables, the results files and the chart."""
 
 import json
 import platform
@@ -57,8 +57,19 @@ def save(folder: Path, threads: int, tables: dict[str, Table]) -> None:
     results |= {name: {"machine": machine(threads), **table._asdict()} for name, table in tables.items()}
     rounded = json.loads(json.dumps(results), parse_float=lambda digits: float(f"{float(digits):.4g}"))
     path.write_text(json.dumps(rounded, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+    (folder / "README.md").write_text(_page(rounded), encoding="utf-8")
     if "throughput" in tables:
         chart(tables["throughput"], folder / "throughput.png")
+
+
+def _page(results: dict[str, Any]) -> str:
+    parts = [
+        "# Results\n\n`python -m benchmarks` writes this page, by [this method](../../docs/performance.md).\n"
+    ]
+    for name, section in results.items():
+        table, used = Table(section["title"], section["rows"], section["note"]), section["machine"]
+        parts.append(f"## {name}\n\nRun on {used['gpu'] or used['cpu']}.\n\n{table.markdown()}")
+    return "\n".join(parts)
 
 
 def chart(table: Table, path: Path) -> None:

@@ -73,7 +73,7 @@ def _import_seconds(statement: str) -> float:
     return float(subprocess.check_output([sys.executable, "-c", script]))
 
 
-def imports() -> Table:
+def imports(data: Path) -> Table:
     rows = [
         {"what": f"`gputok {line}`", "seconds": min(_command_seconds(*line.split()) for _ in range(ROUNDS))}
         for line in ("--help", "corpus --help", "corpus --no-such-flag")
@@ -84,4 +84,4 @@ def imports() -> Table:
 
 
 if __name__ == "__main__":
-    print(imports().markdown(), startup(Path(sys.argv[1])).markdown(), sep="\n\n")
+    print(*(each(Path(sys.argv[1])).markdown() for each in (imports, startup)), sep="\n\n")

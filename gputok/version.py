@@ -1,3 +1,3 @@
 """The version of gputok. It is part of every cache key."""
 
-VERSION = "1.1.0"
+VERSION = "1.2.0"

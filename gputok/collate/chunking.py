@@ -95,9 +95,9 @@ def _cut(
     records[:, _BASE], records[:, _SIZE], records[:, _STOP] = ends[:-1], np.diff(ends), np.diff(ends)
     records[:, _FIRST_TOKEN], records[:, _TOKENS] = bounds[rows], np.diff(bounds)[rows]
     records[:, _BUDGET], records[:, _AHEAD] = limits.budget, _FIRST_PLAN
-    codes = np.concatenate(
-        [np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.int32) for text in texts]
-    )
+    codes = np.empty(ends[-1], np.int32)
+    for text, (start, end) in zip(texts, pairwise(ends.tolist())):
+        codes[start:end] = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.int32)
     cutter = Cutter(
         torch.from_numpy(codes),
         char_kinds(),

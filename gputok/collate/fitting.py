@@ -3,9 +3,8 @@
 Nothing is moved here. Only the starts and ends change, by tensor operations on their device.
 """
 
-import functools
-import operator
 from collections.abc import Sequence, Sized
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,7 @@ def rows_of_words(rows: Any) -> Sequence[Any]:
     return [rows] if rows and isinstance(rows[0], str) else rows
 
 
-def flatten_words(rows: Sequence[Any]) -> tuple[list[str], np.ndarray]:
+def flatten_words(rows: Sequence[Any]) -> tuple[tuple[str, ...], np.ndarray]:
     """All the words, and where each row's start among them. The words are checked as they are read."""
     if not set(map(type, rows)) <= {list, tuple}:
         for number, row in enumerate(rows):
@@ -33,8 +32,7 @@ def flatten_words(rows: Sequence[Any]) -> tuple[list[str], np.ndarray]:
                     f"With is_split_into_words, row {{row}} must be a list of strings: {row!r:.60}",
                     row=number,
                 )
-        rows = list(map(list, rows))
-    return functools.reduce(operator.iadd, rows, []), ends_of(list(map(len, rows)))
+    return tuple(chain.from_iterable(rows)), ends_of(list(map(len, rows)))
 
 
 def group_words(words: Tokens, bounds: np.ndarray, numbers_them: bool) -> Tokens:

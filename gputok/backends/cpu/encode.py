@@ -39,6 +39,7 @@ from gputok.structures.tensors import table
 
 _BATCH = 256
 _LOW, _HIGH, _LINE, _PROBE = range(4)  # A piece's key, and its line.
+_ROW_KEY = NO_KEY - 1  # As a second word, which no entry has either.
 _CAPACITY = _BATCH + 2 * BLOCK
 
 
@@ -95,7 +96,8 @@ class Pending(NamedTuple):
         return block, begun, ended, events
 
     @outlined
-    def hash_pieces(self, text: U8, pieces: PieceTable, count: int, events: int) -> None:
+    def hash_pieces(self, stream: Stream, pieces: PieceTable, count: int, events: int) -> None:
+        text = stream.text
         for k in range(count):
             low, high = pieces.key(text, self.starts[k], self.ends[k] - self.starts[k])
             line = pieces.line(low, high)
@@ -103,10 +105,14 @@ class Pending(NamedTuple):
             self.probes[_PROBE * k + _LOW], self.probes[_PROBE * k + _HIGH] = low, high
             self.probes[_PROBE * k + _LINE] = line
         for k in range(events):
-            self.probes[_PROBE * self.events[k] + _HIGH] = NO_KEY
+            is_row = stream.marks[self.starts[self.events[k]]] & ADDED == 0
+            self.probes[_PROBE * self.events[k] + _HIGH] = _ROW_KEY if is_row else NO_KEY
 
     @outlined
-    def take_hits(self, pieces: PieceTable, at: int, stop: int, output: Output, out: int) -> tuple[int, int]:
+    def take_hits(
+        self, pieces: PieceTable, at: int, stop: int, output: Output, out: int, row: int
+    ) -> tuple[int, int, int]:
+        """Writes the pieces that the table knows, and the offsets of rows, as far as any other piece."""
         while at < stop:
             probe = _PROBE * at
             third, fourth = pieces.probe(
@@ -114,7 +120,11 @@ class Pending(NamedTuple):
             )
             count, first, second = unpack_ids(third, fourth)
             if count == 0:
-                break
+                if self.probes[probe + _HIGH] != _ROW_KEY:
+                    break
+                output.offsets[row], output.markers[row * output.has_ends] = out, self.starts[at]
+                at, row = at + 1, row + 1
+                continue
             store_word(output.ids, out, first)
             store_word(output.ids, out + 2, second)
             if output.has_ends:
@@ -122,7 +132,7 @@ class Pending(NamedTuple):
                 store_word(output.ends, out, first)
                 store_word(output.ends, out + 2, second)
             at, out = at + 1, out + count
-        return at, out
+        return at, out, row
 
 
 @functools.cache
@@ -159,10 +169,10 @@ def encode_pieces(
     block = begun = misses = 0
     while block < stream.length():
         block, begun, stop, events = pending.find_pieces(stream.marks, block, stream.length(), begun)
-        pending.hash_pieces(stream.text, caches.short, stop, events)
+        pending.hash_pieces(stream, caches.short, stop, events)
         at = 0
         while True:
-            at, out = pending.take_hits(caches.short, at, stop, output, out)
+            at, out, row = pending.take_hits(caches.short, at, stop, output, out, row)
             if misses == MOST_MISSES or (misses and at == stop and block >= stream.length()):
                 deferred.resolve(misses, model, caches, stream, scratch, output.has_ends)
                 out, misses = deferred.close_gaps(misses, scratch, output, out, row), 0
@@ -172,8 +182,6 @@ def encode_pieces(
             if stream.marks[start] & ADDED:
                 output.ids[out], output.ends[out * output.has_ends] = added.id_at(stream, start), end
                 out += 1
-            elif stream.marks[start] & SKIP:
-                output.offsets[row], output.markers[row * output.has_ends], row = out, start, row + 1
             else:
                 known = 0
                 if stream.text[end - 1] == 0x20:  # Indents recur so often that they need no fetching ahead.

@@ -6,10 +6,21 @@ import numpy as np
 
 from gputok.backends.cpu.rewrite import LAGS
 from gputok.backends.program import Program
-from gputok.inputs.rows import ADDRESS, COUNT, ENTRY, WIDTH
+from gputok.inputs.rows import ADDRESS, ASCII, COUNT, ENTRY, WIDTH
 from gputok.inputs.transcode import write_row
 from gputok.runtime.kernel import Kernel
-from gputok.runtime.language import BLOCK, I64, LANES, host_memory, store_lanes
+from gputok.runtime.language import (
+    BLOCK,
+    I64,
+    LANES,
+    U8,
+    device,
+    host_memory,
+    load_word,
+    shift_right,
+    store_lanes,
+    store_word,
+)
 from gputok.stages.stream import (
     INVALID_TEXT,
     ORIGIN,
@@ -29,6 +40,14 @@ TABLE, FIRST_ROW, STOP_ROW, TRUST, TOKENS_DONE, ROWS_DONE, ROWS_BEFORE, CALL_WOR
 CURSOR, STATE_WORDS = LAGS + 1, LAGS + 2  # The last word of a run's state is for `RunningUnigram`.
 
 
+@device
+def _write_short(address: int, count: int, text: U8, out: int) -> None:
+    """Copies up to 16 bytes with no branch. It may read the 8 before them, which are the string's header."""
+    data, first = host_memory(address, 1), min(count, 8)
+    store_word(text, out, shift_right(load_word(data, first - 8), (64 - 8 * first) & 63))
+    store_word(text, out + 8, shift_right(load_word(data, count - 8), (128 - 8 * count) & 63))
+
+
 @Kernel
 def load_rows(item: int, call: I64, stream: Stream, enough: int) -> None:
     """Loads the rows of one round: it stops after the row that brings it to `enough` bytes."""
@@ -42,7 +61,10 @@ def load_rows(item: int, call: I64, stream: Stream, enough: int) -> None:
             stream.state[STATUS] = OVERFLOW
             return
         stream.text[at] = ROW_BYTE
-        end = write_row(table, row, stream.text, at + 1)
+        if (table[ENTRY * row + WIDTH] == ASCII) & (end - at <= 17):
+            _write_short(table[ENTRY * row + ADDRESS], end - at - 1, stream.text, at + 1)
+        else:
+            end = write_row(table, row, stream.text, at + 1)
         if end < 0:
             stream.state[STATUS] = INVALID_TEXT
             return

@@ -100,11 +100,12 @@ class Workspace:
 
 
 MOST_CHARS = 1 << 14
+_HEADER = 8  # Bytes before a row that `load_rows` may read, as a string has.
 
 
 class LoneRow:
     def __init__(self, workspace: Workspace) -> None:
-        data, entry = np.empty(4 * MOST_CHARS, np.uint8), np.zeros(ENTRY, np.int64)
+        data, entry = np.empty(_HEADER + 4 * MOST_CHARS, np.uint8)[_HEADER:], np.zeros(ENTRY, np.int64)
         entry[ADDRESS], entry[WIDTH] = data.ctypes.data, ASCII  # As with ASCII, the bytes need no check.
         self._workspace, self._table = workspace, entry.ctypes.data
         # Python reads and writes a memoryview several times faster than an array.
