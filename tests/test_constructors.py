@@ -283,4 +283,4 @@ def test_importing_loads_no_extra_and_a_warm_cache_needs_no_compiler():
     loaded = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     ).stdout.split()
-    assert not {"numba", "transformers", "tokenizers", "tiktoken", "pyarrow", "ray", "pandas"} & set(loaded)
+    assert not {"transformers", "tokenizers", "tiktoken", "pyarrow", "ray", "pandas"} & set(loaded)

@@ -80,7 +80,7 @@ class Tokens(NamedTuple):
     starts: torch.Tensor  # int64, at least `rows` long.
     ends: torch.Tensor
     rows: int
-    longest: int | None = None  # Of any row. Known only where the rows lie end to end and fill `ids`.
+    longest: int | None = None  # Of any row. Known only where the rows lie end to end, as a run leaves them.
     columns: Columns = NO_COLUMNS  # Indexed as `ids` is.
     release: Callable[[], None] | None = None
 

@@ -114,10 +114,12 @@ class Passage(NamedTuple):
     @device
     def ends_paragraph(self, start: int, at: int) -> bool:
         """Whether an empty line ends here."""
+        if self.code(at - 1) != _NEWLINE:
+            return False
         before = at - 2
         while before >= start and self.code(before) != _NEWLINE and self.kind(before) & _SPACE:
             before -= 1
-        return self.code(at - 1) == _NEWLINE and before >= start and self.code(before) == _NEWLINE
+        return before >= start and self.code(before) == _NEWLINE
 
     @device
     def ends_sentence(self, start: int, at: int) -> bool:

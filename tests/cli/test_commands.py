@@ -72,6 +72,9 @@ def test_inspect(tmp_path):
     trained.load("bert").save_pretrained(tmp_path)
     shown = run("inspect", "-t", tmp_path, "Héllo, [MASK]!").stdout
     assert all(part in shown for part in ("wordpiece", "KiB", "[CLS] $A [SEP]", "hello|,|[MASK]|!"))
+    assert "Schedule for ids, on cpu" in shown and "two bytes to a step" in shown and "Locator" not in shown
+    shown = run("inspect", "-t", tmp_path, "--offsets", "--cuda").stdout
+    assert "Schedule for ids and positions, on cuda" in shown and "Locator" in shown
 
 
 @pytest.mark.parametrize("family", ["gpt2", "spm unigram", "tiktoken"])

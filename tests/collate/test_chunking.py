@@ -92,3 +92,8 @@ def test_options_and_containers():
 def test_errors(texts, options, message):
     with pytest.raises(GputokError, match=message):
         trained.load("roberta").chunk(texts, **options)
+
+
+def test_a_long_run_of_line_ends_that_have_no_tokens():
+    text = "word " * 40 + "\r" * 300_000 + " word" * 100
+    assert "".join(trained.load("bert").chunk(text, 64)[0]) == text

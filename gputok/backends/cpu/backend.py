@@ -37,36 +37,35 @@ _GROUP = 4  # Chunks that a thread takes at once while much is left, so that Pyt
 _IDS, _PIECES = Mode(), Mode("pieces")
 
 
-def _usual_weight(mode: Mode) -> int:
+def _usual_weight(mode: Mode, weight: int) -> int:
     """Origins and positions take several times the space of their text."""
-    return CHUNK_WEIGHT // 4 if mode.has_origins else CHUNK_WEIGHT
+    return min(weight, CHUNK_WEIGHT // 4) if mode.has_origins else weight
 
 
-def _most_weight(mode: Mode) -> int:
+def _most_weight(mode: Mode, weight: int) -> int:
     """Of a chunk of many rows. Only a run for ids goes in rounds, and so can take a group."""
-    return (_GROUP if mode.output == "ids" else 2) * _usual_weight(mode)
+    return (_GROUP if mode.output == "ids" else 2) * _usual_weight(mode, weight)
 
 
 class _Worker:
     """The workspaces that one thread uses again and again."""
 
-    def __init__(self, new_workspace: Callable[[Mode, int, int], Workspace]) -> None:
-        self._new_workspace = new_workspace
+    def __init__(self, new_workspace: Callable[[Mode, int, int], Workspace], weight: int) -> None:
+        self._new_workspace, self._weight = new_workspace, weight
         self._usual: dict[Mode, Workspace] = {}
         self.lone_row: LoneRow | None = None
 
     def usual(self, mode: Mode) -> Workspace:
         """One for rows of up to twice the usual weight, and any group. Untouched pages cost nothing."""
         if mode not in self._usual:
-            weight = _usual_weight(mode)
-            capacity = 10 * weight  # A character has at most four bytes.
-            self._usual[mode] = self._new_workspace(mode, capacity, _most_weight(mode))
+            capacity = 10 * _usual_weight(mode, self._weight)  # A character has at most four bytes.
+            self._usual[mode] = self._new_workspace(mode, capacity, _most_weight(mode, self._weight))
         return self._usual[mode]
 
     def run(self, chunk: Chunk, request: Request, mode: Mode) -> Workspace:
         """Returns the workspace that holds the result."""
-        rows = chunk.stop - chunk.first
-        if chunk.weight <= (_most_weight(mode) if rows > 1 else 2 * _usual_weight(mode)):
+        rows, weight = chunk.stop - chunk.first, self._weight
+        if chunk.weight <= (_most_weight(mode, weight) if rows > 1 else 2 * _usual_weight(mode, weight)):
             space = self.usual(mode)
         else:
             size = most_bytes(chunk.rows, chunk.first, chunk.stop)
@@ -180,10 +179,10 @@ class CpuBackend(Backend):
 
     def _divide(self, rows: HostRows, request: Request, frame: Frame, mode: Mode) -> list[Chunk]:
         """Each thread gets a few chunks, and the last ones are small, so that all finish together."""
-        shares = 2 * threads.count()
-        weight = min(max(rows.weight // shares + 1, _SMALLEST_CHUNK), _usual_weight(mode), self.chunk_weight)
+        shares, usual = 2 * threads.count(), _usual_weight(mode, self.chunk_weight)
+        weight = min(max(rows.weight // shares + 1, _SMALLEST_CHUNK), usual)
         chunks: list[Chunk] = []
-        left, most = rows.weight, _most_weight(mode) if weight == _usual_weight(mode) else 0
+        left, most = rows.weight, _most_weight(mode, self.chunk_weight) if weight == usual else 0
         for chunk in divide(self, rows, weight, request, frame):
             last = chunks[-1] if chunks else None
             if (
@@ -201,7 +200,8 @@ class CpuBackend(Backend):
         try:
             return self._idle.pop()
         except IndexError:
-            return _Worker(functools.partial(_new_workspace, self.pipeline, self._launcher, self._caches))
+            new_workspace = functools.partial(_new_workspace, self.pipeline, self._launcher, self._caches)
+            return _Worker(new_workspace, self.chunk_weight)
 
     def _encode_chunk(self, chunk: Chunk, request: Request) -> Tokens:
         worker, mode = self._take_worker(), request.mode
@@ -217,5 +217,11 @@ class CpuBackend(Backend):
         release = functools.partial(self._idle.append, worker)
         output = space.output
         return Tokens(
-            output.ids, output.offsets, space.row_ends, chunk.stop - chunk.first, None, columns, release
+            output.ids,
+            output.offsets,
+            space.row_ends,
+            chunk.stop - chunk.first,
+            space.longest,
+            columns,
+            release,
         )

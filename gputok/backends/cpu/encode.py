@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from gputok.backends.cpu.load import FIRST_ROW, ROWS_BEFORE, ROWS_DONE, STOP_ROW, TOKENS_DONE
+from gputok.backends.cpu.load import FIRST_ROW, LONGEST, ROWS_BEFORE, ROWS_DONE, STOP_ROW, TOKENS_DONE
 from gputok.backends.cpu.lockstep import miss_encoder
 from gputok.backends.cpu.misses import MISS, MOST_MISSES, SPARE, Caches, Deferred, MissEncoder, Output
 from gputok.backends.program import Program
@@ -196,6 +196,10 @@ def encode_pieces(
                     out, misses = out + end - start + SPARE, misses + 1
         pending.starts[0], begun = pending.starts[stop], begun - stop
     output.offsets[row], output.markers[row * output.has_ends] = out, stream.length() - 1
+    longest = call[LONGEST]
+    for done in range(call[ROWS_DONE], row):
+        longest = max(longest, output.offsets[done + 1] - output.offsets[done])
+    call[LONGEST] = longest
     call[ROWS_BEFORE], call[TOKENS_DONE], call[ROWS_DONE] = call[ROWS_DONE], out, row
     again[0] = call[FIRST_ROW] < call[STOP_ROW]
 

@@ -35,8 +35,9 @@ from gputok.stages.stream import (
 from gputok.structures.tensors import ends_of
 
 # The words of a call: the address of the rows' table, which of them are yet to be loaded, and
-# `HostRows.trust`. Then the tokens and the rows that are done, and the rows before the latest round.
-TABLE, FIRST_ROW, STOP_ROW, TRUST, TOKENS_DONE, ROWS_DONE, ROWS_BEFORE, CALL_WORDS = range(8)
+# `HostRows.trust`. Then the tokens and the rows that are done, the rows before the latest round, and
+# the tokens in the longest row.
+TABLE, FIRST_ROW, STOP_ROW, TRUST, TOKENS_DONE, ROWS_DONE, ROWS_BEFORE, LONGEST, CALL_WORDS = range(9)
 CURSOR, STATE_WORDS = LAGS + 1, LAGS + 2  # The last word of a run's state is for `RunningUnigram`.
 
 

@@ -8,6 +8,7 @@ from gputok.backends.cpu.encode import add_model, new_output
 from gputok.backends.cpu.load import (
     CALL_WORDS,
     FIRST_ROW,
+    LONGEST,
     ROWS_DONE,
     STATE_WORDS,
     STOP_ROW,
@@ -78,6 +79,11 @@ class Workspace:
         return model
 
     @property
+    def longest(self) -> int:
+        """The tokens in the last run's longest row."""
+        return self._call[LONGEST]
+
+    @property
     def origins_lag(self) -> bool:
         """Whether some piece of the last run had origins that lag behind."""
         return self._state[LAGS] != 0
@@ -93,7 +99,7 @@ class Workspace:
         """`table` is the address of a table of host rows."""
         call = self._call
         call[TABLE], call[FIRST_ROW], call[STOP_ROW], call[TRUST] = table, first, stop, trust
-        call[TOKENS_DONE] = call[ROWS_DONE] = 0
+        call[TOKENS_DONE] = call[ROWS_DONE] = call[LONGEST] = 0
         self._specials[0] = specials
         self._run()
         return self._state[STATUS]

@@ -2,7 +2,8 @@ import pytest
 
 from gputok.backends import program
 from tests import trained
-from tests.helpers import assert_like_sentencepiece, assert_like_tokenizers
+from tests.helpers import assert_like_sentencepiece, assert_like_tokenizers, on
+from tests.texts import sentences
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bert", "spm unigram"])
@@ -16,3 +17,15 @@ def test_a_long_row_on_huge_pages(family, monkeypatch):
     else:
         assert_like_tokenizers(tok, reference, texts, details=False)
     assert sizes
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bert", "t5"])
+def test_many_rows_go_in_rounds_and_groups(family):
+    """Some rows are longer than a round, and those of 8 to 17 bytes are loaded in two words."""
+    texts = [
+        *sentences(3000),
+        " ".join(sentences(900)),
+        *("a long word of ascii"[:size] for size in range(21)),
+    ] * 2
+    tok = on("checked", trained.load(family), chunk=20_000)
+    assert_like_tokenizers(tok, trained.reference(family), texts)
