@@ -70,7 +70,7 @@ def _between(rows: FittedRows, start: int, stop: int, longest: int) -> FittedRow
     """With the length of the longest known, they are padded without waiting for the device."""
     tokens, samples = rows.tokens, None if rows.samples is None else rows.samples[start:stop]
     starts, ends = (
-        edges.view(2, -1)[:, start:stop].reshape(-1) if rows.plan.pair else edges[start:stop]
+        edges.view(2, -1)[:, start:stop].contiguous().view(-1) if rows.plan.pair else edges[start:stop]
         for edges in (tokens.starts, tokens.ends)
     )
     longest -= len(rows.plan.frame.slots) - 1

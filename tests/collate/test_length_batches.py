@@ -71,3 +71,10 @@ def test_little_of_real_text_is_padding(max_tokens, data):
         for _, b in tok.batches(corpus(data, "chat")[0] + corpus(data, "english")[0], max_tokens=max_tokens)
     ]
     assert sum(int(mask.sum()) for mask in masks) > 0.95 * sum(mask.numel() for mask in masks)
+
+
+def test_a_pair_that_is_alone_in_its_batch_keeps_its_second_text(backend):
+    plain, firsts, seconds = trained.load("bert"), TEXTS[1:6], TEXTS[6:11]
+    batches = on(backend, plain).batches(firsts, seconds, max_tokens=1)
+    found = {int(indices): batch.input_ids[0].tolist() for indices, batch in batches}
+    assert found == dict(enumerate(plain.encode_batch(firsts, seconds).tolist()))
