@@ -15,7 +15,7 @@ from gputok.corpus.manifest import Record
 
 FORMATS = ("messages",), ("conversations",), ("prompt", "completion"), ("instruction", "output")
 FORMATS_IN_WORDS = "messages, conversations, prompt and completion, or instruction and output"
-OTHER_FIELDS = "input", "history", "system", "tools", "chat_template_kwargs"
+OTHER_FIELDS = "input", "history", "system", "tools", "functions", "chat_template_kwargs"
 _SHAREGPT_ROLES = {
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "function_call"), "assistant"),
@@ -65,12 +65,20 @@ def conversation_in(record: Record, field: str | None) -> ChatRecord | Completio
         opening = _message({"role": "system", "content": system}, 0)
         if (messages[0]["role"], messages[0].get("content")) != ("system", opening["content"]):
             messages.insert(0, opening)
-    tools = _nested(record, "tools", list)
+    tools = _nested(record, "tools", list) or _functions(record)
     return {
         "messages": messages,
         "tools": tools and [_unquoted(tool) for tool in tools],
         "chat_template_kwargs": _nested(record, "chat_template_kwargs", dict),
     }
+
+
+def _functions(record: Record) -> list[dict[str, Any]] | None:
+    """The tools in OpenAI's older field. Other data may have that name too."""
+    functions = [_unquoted(each) for each in _listed(_unquoted(record.get("functions")))]
+    if functions and all(isinstance(each, dict) and "name" in each for each in functions):
+        return [{"type": "function", "function": each} for each in functions]
+    return None
 
 
 def _completion(record: Record) -> Completion:
@@ -84,7 +92,9 @@ def _completion(record: Record) -> Completion:
 
 
 def _alpaca(record: Record) -> list[Message]:
-    asked = [as_text(record[name], name) for name in ("instruction", "input") if record.get(name)]
+    asked = [
+        as_text(record[name], name) for name in ("instruction", "input") if record.get(name) not in (None, "")
+    ]
     history = _nested(record, "history", list) or []
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRecord("its 'history' is not a list of pairs of a question and an answer")

@@ -99,27 +99,40 @@ def _encode_conversations(tok: Tokenizer, conversations: Sequence[ChatRecord], o
         raise InvalidValueError("This tokenizer has no chat template. Assign one, or pass --chat-template.")
     if not options.split_special_tokens:
         raise InvalidValueError("With --chat, special tokens in a message are always kept as text.")
-    errors: list[GputokError] = []
-    encoded = tok.encode_chats(
-        conversations,
-        return_labels="assistant",
-        max_length=options.max_length,
-        on_error=errors.append,
-        dropout=0.0,
-        dtype=torch.int32,
-    ).to("cpu")
+
+    def encode(chats: Sequence[ChatRecord]) -> tuple[Ragged, set[int | None], dict[int, str]]:
+        errors: list[GputokError] = []
+        encoded = tok.encode_chats(
+            chats,
+            return_labels="assistant",
+            max_length=options.max_length,
+            on_error=errors.append,
+            dropout=0.0,
+            dtype=torch.int32,
+        ).to("cpu")
+        problems = {  # A row's number in its block would mean nothing beside the file's line.
+            error.row: str(error).replace(f" {error.row}", "", 1).rstrip(".")
+            for error in errors
+            if error.row is not None and not isinstance(error, TooLongError)
+        }
+        return encoded, {error.row for error in errors}, problems
+
+    encoded, failed, problems = encode(conversations)
+    # A tool call often has no content. Some templates look for that, and others fail without a string.
+    if any("content" not in message for row in problems for message in conversations[row]["messages"]):
+        encoded, failed, problems = encode(
+            [_with_contents(chat) if row in problems else chat for row, chat in enumerate(conversations)]
+        )
     assert encoded.labels is not None
-    problems = {  # A row's number in its block would mean nothing beside the file's line.
-        error.row: str(error).replace(f" {error.row}", "", 1).rstrip(".")
-        for error in errors
-        if error.row is not None and not isinstance(error, TooLongError)
-    }
     rows = _Rows(encoded.ids.numpy(), encoded.labels.numpy() >= 0, encoded.lengths.numpy(), problems)
-    failed = {error.row for error in errors}
     labels = np.diff(np.concatenate([[0], np.cumsum(rows.mask)])[encoded.offsets.numpy()])
     for row in set(np.flatnonzero(labels == 0).tolist()) - failed:
         problems[row] = "none of its tokens has a label, so there is nothing to learn from it"
     return _only(rows, labels > 0)
+
+
+def _with_contents(chat: ChatRecord) -> ChatRecord:
+    return {**chat, "messages": [{"content": "", **message} for message in chat["messages"]]}
 
 
 def _encode_completions(tok: Tokenizer, texts: Sequence[Completion], options: Options) -> _Rows:

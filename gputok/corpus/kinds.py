@@ -29,6 +29,7 @@ KINDS = {
 }
 CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2"}
 _SAMPLE_BYTES = 1 << 16
+_PACKED_BYTES = 1 << 16  # Unpacked at once.
 
 
 class Dataset(Protocol):
@@ -143,9 +144,6 @@ def open_bytes(file: InputFile) -> Iterator[tuple[io.BufferedReader, Callable[[]
     elif file.codec:
         with open(file.path, "rb") as raw, _unpacking(raw, file.codec) as stream:
             yield stream, raw.tell
-            # Where archives were joined, Python takes a damaged one for the end of the file.
-            if not stream.peek(1) and raw.read(1):
-                raise EOFError("What follows the last intact stream cannot be unpacked.")
     else:
         with open(file.path, "rb") as raw:
             yield raw, raw.tell
@@ -159,9 +157,40 @@ def _unpacking(raw: IO[bytes], codec: str) -> Any:
             check_installed(name, "corpus")
         zstd = importlib.import_module(f"{package}.zstd")
         return zstd.open(raw, options={zstd.DecompressionParameter.window_log_max: 31})
-    if codec == "gzip" and importlib.util.find_spec("isal"):
-        return importlib.import_module("isal.igzip").open(raw)
-    return {"gzip": gzip, "xz": lzma, "bz2": bz2}[codec].open(raw)
+    if codec == "gzip":
+        return (importlib.import_module("isal.igzip") if importlib.util.find_spec("isal") else gzip).open(raw)
+    return io.BufferedReader(
+        _JoinedStreams(raw, lzma.LZMADecompressor if codec == "xz" else bz2.BZ2Decompressor)
+    )
+
+
+class _JoinedStreams(io.RawIOBase):
+    """Unpacks streams of xz or bzip2 that follow one another, with any zeros between or after them.
+
+    Python's own readers take such zeros, or a damaged stream, for the end of the file.
+    """
+
+    def __init__(self, raw: IO[bytes], kind: type[lzma.LZMADecompressor | bz2.BZ2Decompressor]) -> None:
+        self._raw, self._kind, self._stream = raw, kind, kind()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            packed = b""
+            if self._stream.eof:
+                packed = self._stream.unused_data.lstrip(b"\0")
+                while not packed and (more := self._raw.read(_PACKED_BYTES)):
+                    packed = more.lstrip(b"\0")
+                if not packed:
+                    return 0
+                self._stream = self._kind()
+            elif self._stream.needs_input and not (packed := self._raw.read(_PACKED_BYTES)):
+                raise EOFError("It ends in the middle of a stream.")
+            if data := self._stream.decompress(packed, len(buffer)):
+                buffer[: len(data)] = data
+                return len(data)
 
 
 @contextlib.contextmanager
@@ -169,4 +198,4 @@ def open_text(file: InputFile, newline: str | None) -> Iterator[tuple[io.TextIOW
     """Bytes that are not UTF-8 become lone surrogates, so that only their own record is bad."""
     with open_bytes(file) as (stream, bytes_read):
         yield (text := io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape", newline)), bytes_read
-        text.detach()  # `open_bytes` has yet to check the stream, and closes it.
+        text.detach()  # `open_bytes` closes the stream.

@@ -1,9 +1,10 @@
 """Tells a dataset's splits by the names of its files and folders, as the `datasets` library does."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 
+from gputok.corpus.kinds import TEXT, kind_by_name
 from gputok.errors import InvalidValueError
 
 ALL = "all"
@@ -49,9 +50,15 @@ def chosen_splits(source: object, found: Collection[str], split: str | None) -> 
 
 
 def files_of_split(source: object, top: Path, files: Collection[Path], split: str | None) -> set[Path]:
-    """Files whose names tell no split are all `train`, unless the folder's own name tells another."""
-    names: Mapping[Path, str | None] = {file: split_of(file, top) for file in files}
+    """Files whose names tell no split are all `train`, unless the folder's own name tells another.
+
+    Records are `train` also where only their held-out fellows are named, as in `data.csv` and `test.csv`.
+    """
+    names = {file: split_of(file, top) for file in files}
     if not any(names.values()):
         names = dict.fromkeys(files, split_of(top / "file", top.parent) or "train")
+    elif set(names.values()) <= {None, "validation", "test"}:
+        kinds = {kind_by_name(file) for file in files if names[file]} - {TEXT}
+        names |= {file: "train" for file in files if not names[file] and kind_by_name(file) in kinds}
     chosen = chosen_splits(source, {name for name in names.values() if name}, split) if files else set()
     return {file for file, name in names.items() if name in chosen or split in (None, ALL)}

@@ -207,3 +207,50 @@ def test_each_thread_is_a_worker_process_and_changes_no_byte(tok, tmp_path, monk
         monkeypatch.setattr(shard, "encode_block", meeting)
     assert contents(tmp_path / "1") == contents(tmp_path / "2")
     assert not multiprocessing.active_children()
+
+
+@pytest.mark.parametrize("name", ["value", "content"])
+def test_uneven_arguments_keep_their_types_whatever_their_names(name, tok, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    question = {"role": "user", "content": "Q", "tool_calls": None}
+    calls = [call(**{"from": "a", "role": "b", name: value}) for value in (5, "on", [1, 2], True)]
+    records = [{"messages": [question, {**each, "content": ""}]} for each in calls]
+    expected = read(written(tmp_path / "a.jsonl", jsonl(records)), tok, tmp_path / "plain")
+    assert (
+        read(datasets.Dataset.from_list(records, on_mixed_types="use_json"), tok, tmp_path / "out")
+        == expected
+    )
+
+
+def test_a_completion_that_reads_as_json_is_text_in_an_uneven_column(tok, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    records = [
+        {"prompt": "1+1=", "completion": "2"},
+        {"prompt": turns("Q"), "completion": turns("Q", "A")[1:]},
+    ]
+    expected = read(written(tmp_path / "a.jsonl", jsonl(records)), tok, tmp_path / "plain")
+    assert (
+        read(datasets.Dataset.from_list(records, on_mixed_types="use_json"), tok, tmp_path / "out")
+        == expected
+    )
+
+
+@pytest.mark.parametrize(("content", "shown"), [("m.content + ''", ""), ("m.content | default('-')", "-")])
+def test_a_call_gets_an_empty_content_only_if_the_template_needs_one(content, shown, tok, tmp_path):
+    tok.chat_template = TEMPLATE.replace("m.content", content)
+    path = written(
+        tmp_path / "a.jsonl", jsonl([{"messages": turns("Q", "A")}, {"messages": [*turns("Q"), CALL]}])
+    )
+    assert [labels for _, labels in read(path, tok, tmp_path / "out")] == ["A</s>", shown + 'f{"x": 1}</s>']
+
+
+def test_functions_are_tools(tok, tmp_path):
+    path = written(tmp_path / "a.jsonl", jsonl([{"messages": turns("Q", "A"), "functions": [{"name": "f"}]}]))
+    ((text, _),) = read(path, tok, tmp_path / "out")
+    assert text == '[{"type": "function", "function": {"name": "f"}}]' + PLAIN[0]
+
+
+def test_an_input_of_zero_is_not_taken_for_none(tok, tmp_path):
+    path = written(tmp_path / "a.jsonl", jsonl([{"instruction": "Square it.", "input": 0, "output": "0"}]))
+    with pytest.raises(GputokError, match="'input' is not a string"):
+        read(path, tok, tmp_path / "out")

@@ -42,6 +42,7 @@ def test_mixed_kinds_are_read_and_named(download, tok):
     [
         (["train.jsonl", "validation.jsonl", "test.jsonl"], "train"),
         (["dev.jsonl", "train.jsonl"], "validation"),
+        (["corpus.jsonl", "valid.jsonl"], "train"),
         (["wiki.valid.jsonl", "wiki.train.jsonl", "extra.jsonl"], "val"),
         (["data/train_sft-00000-of-00001.jsonl", "data/train_gen-00000-of-00001.jsonl"], "train_sft"),
         (["en/test/train_stations.jsonl", "en/training-2/a.jsonl"], "test"),

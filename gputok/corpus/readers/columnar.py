@@ -23,7 +23,8 @@ from gputok.inputs.batching import batched
 # of its batches has a copy of all the categories.
 _MOST_ROWS, _MOST_ROWS_OF_CATEGORIES = 256, 1 << 16
 _DATASET_ROWS = 1 << 12
-_MESSAGE_TEXTS = "content", "value"
+_RECORD_TEXTS = "prompt", "completion", "instruction", "input", "output", "system"
+_MESSAGE_TEXTS = {"role": "content", "from": "value"}  # By the key that names the speaker.
 
 Batches = Iterator[tuple[pa.RecordBatch, int]]  # Each with the bytes of the part that have been read.
 
@@ -215,7 +216,11 @@ def _parse(table: pa.Table, is_text: bool, first: int, place: Numbering, options
     if is_text and not table[0].null_count:
         with contextlib.suppress(pa.ArrowInvalid):  # Invalid UTF-8, which is found below.
             return Block(table[0].cast(pa.large_string()).combine_chunks())
-    restorers = {field.name: _restorer(field) for field in table.schema}
+    texts = _RECORD_TEXTS if options.chat and not options.transform else ()
+    restorers = {
+        field.name: _restorer(field, field.name in texts, may_hold_messages=field.name not in OTHER_FIELDS)
+        for field in table.schema
+    }
     rows = None
     with contextlib.suppress(UnicodeDecodeError):
         rows = table.to_pylist()
@@ -230,22 +235,31 @@ def _parse(table: pa.Table, is_text: bool, first: int, place: Numbering, options
     return records.collect(enumerate(range(len(table)), first), parse, place, options)
 
 
-def _restorer(field: pa.Field) -> Callable[[Any], object]:
+def _restorer(
+    field: pa.Field, is_text: bool = False, may_hold_messages: bool = False
+) -> Callable[[Any], object]:
     """A function that takes a value of this field, not a null, back to what it was as JSON.
 
-    A struct gives each value the keys of all of them, with nulls; and Python gets a map as pairs.
+    A struct gives each value the keys of all of them, with nulls; and Python gets a map as pairs. Nothing
+    inside a message is another, though a call's arguments may be named `from` and `value`.
     """
     kind = field.type
     if _is_json(field):
-        return _message_text if field.name in _MESSAGE_TEXTS else load_json
+        return _message_text if is_text else load_json
     if pa.types.is_struct(kind):
-        inner = {child.name: _restorer(child) for child in kind}
+        texts = [
+            _MESSAGE_TEXTS[child.name] for child in kind if child.name in _MESSAGE_TEXTS and may_hold_messages
+        ]
+        inner = {
+            child.name: _restorer(child, child.name in texts, may_hold_messages and not texts)
+            for child in kind
+        }
         return lambda value: {name: inner[name](item) for name, item in value.items() if item is not None}
     if pa.types.is_map(kind):
         restore = _restorer(kind.item_field)
         return lambda pairs: {name: None if item is None else restore(item) for name, item in pairs}
     if hasattr(kind, "value_field"):  # Any kind of list.
-        restore = _restorer(kind.value_field)
+        restore = _restorer(kind.value_field, may_hold_messages=may_hold_messages)
         return lambda items: [None if item is None else restore(item) for item in items]
     return lambda value: value
 

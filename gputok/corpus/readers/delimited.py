@@ -77,9 +77,14 @@ def _rows(stream: Iterable[str], file: InputFile) -> Iterator[tuple[int, tuple[S
     words = {*by_key, *(row[0] for row in layout.titles)} - {""}
     longest, line = 2 * max(map(len, words), default=0) + 64, layout.lines + 1
 
+    joined_at = 0  # The latest line that opened with a BOM.
+
     def lines() -> Iterator[str]:
+        nonlocal joined_at
         for number, text in enumerate(islice(stream, layout.lines, None), line):
-            yield text[1:] if number == line and is_wide and text[0] == _BOM else text
+            if number == line and is_wide and text[0] == _BOM:
+                joined_at, text = number, text[1:]
+            yield text
 
     reader = _reader(lines(), layout.delimiter, layout.quotes, layout.is_spaced, strict=True)
     is_after_title = False
@@ -100,7 +105,9 @@ def _rows(stream: Iterable[str], file: InputFile) -> Iterator[tuple[int, tuple[S
                     continue
                 if is_after_title := tuple(filter(None, keys)) in layout.titles:
                     continue
-            if not is_wide or len(cells) > 1 or cells[0].strip():
+            if start == joined_at and by_key.keys() & map(_key, cells):  # A header with other columns.
+                names = tuple(by_key.get(_key(cell), cell) for cell in cells)
+            elif not is_wide or len(cells) > 1 or cells[0].strip():
                 yield start, (names, [cell.rstrip(" ") for cell in cells] if layout.is_aligned else cells)
     except csv.Error as error:
         cause = (
@@ -161,6 +168,8 @@ def _candidates(lines: list[str], delimiter: str, has_hint: bool, options: Optio
     quotes, above, is_after_gap = options.quotes is not False, list[list[str]](), False
     reader, start = _reader(lines[has_hint:], delimiter, quotes, True, strict=False), int(has_hint)
     hints = {tuple(filter(None, map(_key, lines[0].rstrip("\r\n").split(delimiter))))} if has_hint else set()
+    # Python's csv module ends rows so on Windows, in a file that was opened without newline="".
+    is_double_spaced = "\r\r\n" in "".join(lines)
     with contextlib.suppress(csv.Error):
         for cells in reader:
             raw, start = "".join(lines[start : (stop := has_hint + reader.line_num)]), stop
@@ -168,11 +177,14 @@ def _candidates(lines: list[str], delimiter: str, has_hint: bool, options: Optio
                 is_after_gap = True
                 continue
             are_titles = all(len(row) < len(cells) or sum(map(bool, row)) == 1 for row in above)
-            is_set_off = is_after_gap or all(row[0].startswith("#") for row in above)
+            is_set_off = (is_after_gap and not is_double_spaced) or all(
+                row[0].startswith("#") for row in above
+            )
             fits_below = is_set_off or (are_titles and (len(cells) > 1 or len(above) == 1))
             if not above or (fits_below and not any(map(str.isdigit, cells))):
                 titles = frozenset({tuple(filter(None, map(_key, row))) for row in above} - {()} | hints)
-                spacing = f"{delimiter} " in raw, f" {delimiter}" in raw
+                bare = re.sub(f'{_OPENING}"', '""', raw) if quotes else raw
+                spacing = f"{delimiter} " in bare, f" {delimiter}" in bare
                 yield FileLayout(delimiter, quotes, *spacing, stop, tuple(map(str.strip, cells)), titles)
             above.append(cells)
             is_after_gap = False
@@ -220,6 +232,8 @@ def _has_quoting(file: InputFile, layout: FileLayout) -> bool:
                     text
                 )
                 signs.setdefault(bool(is_cut_short), number)
+            elif tabs and whole_rows == len(row) > 1:  # Without its quotes, each line would be a row.
+                signs.setdefault(None, number)
             else:
                 needs_quotes = tabs and whole_rows <= 1 and (len(row) > 1 or not whole_rows)
                 signs.setdefault(

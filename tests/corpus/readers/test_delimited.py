@@ -39,6 +39,11 @@ VARIANTS = {
     "joined with one column.csv": lambda: b"".join(
         b"\xef\xbb\xbf" + table([text] for text in ["text", *part]) for part in (LONG[:9], LONG[9:])
     ),
+    "joined with other columns.csv": lambda: (
+        table(ROWS[:9]) + b"\xef\xbb\xbf" + table([("key", "url", "Text"), *((0, *row) for row in ROWS[9:])])
+    ),
+    "separators in a name.csv": lambda: table([("id , or key", "text"), *ROWS[1:]]),
+    "double spaced.csv": lambda: table([["Texts"], *ROWS], lineterminator="\r\r\n"),
     "tabs.tsv.bz2": lambda: bz2.compress(table(ROWS, delimiter="\t")),
 }
 
@@ -127,3 +132,15 @@ def test_a_header_without_the_field(content, message, tok, tmp_path):
 def test_texts_with_unquoted_commas_are_not_to_be_skipped(tok, tmp_path):
     with pytest.raises(GputokError, match=r"line 4: .*must be in quotes\.$"):
         tokenized(written(tmp_path / "a.csv", b"text\none\ntwo\nthree, four\n"), tok)
+
+
+def test_a_doubled_quote_does_not_make_one_text_of_whole_rows(tok, tmp_path):
+    path = written(tmp_path / "a.tsv", tsv(['"Stop', 'an empty "" string', 'now"'], "id\t{}"))
+    with pytest.raises(GputokError, match=r"line 2: .*--no-quotes"):
+        tokenized(path, tok)
+
+
+def test_double_spacing_does_not_make_a_header_of_a_row(tok, tmp_path):
+    data = table([("type", "body"), ("text", "a"), ("image", "b")], lineterminator="\r\r\n")
+    with pytest.raises(GputokError, match="one of: type, body"):
+        tokenized(written(tmp_path / "a.csv", data), tok)

@@ -41,7 +41,7 @@ def test_archives_of_several_parts_are_read_whole_or_refused(suffix, codec, tok,
     path = written(tmp_path / f"a.jsonl.{suffix}", data := first + second)
     assert tokenized(path, tok) == expected_ids() * 3
     damaged = codec.compress(CLEAN) + b"?" + first[1:] * 3
-    for wrong in (data[:-99], damaged, CLEAN):
+    for wrong in (data[:-99], damaged, first + b"?" + second[1:], CLEAN):
         with pytest.raises(GputokError, match=f"a.jsonl.{suffix} is corrupt, truncated"):
             tokenized(written(path, wrong), tok, skip_bad=True)
 
@@ -63,9 +63,10 @@ def test_an_empty_archive_is_no_archive(suffix, tok, tmp_path):
 
 
 @pytest.mark.parametrize("zeros", [4, 100_000])
-def test_gzip_may_be_padded_with_zeros(zeros, tok, tmp_path):
-    path = written(tmp_path / "a.jsonl.gz", gzip.compress(CLEAN) + bytes(zeros))
-    assert tokenized(path, tok) == expected_ids()
+@pytest.mark.parametrize(("suffix", "codec"), [("xz", lzma), ("gz", gzip)])
+def test_an_archive_may_be_padded_with_zeros(suffix, codec, zeros, tok, tmp_path):
+    data = b"".join(codec.compress(part) + bytes(zeros) for part in (CLEAN, jsonl([{"text": "last"}])))
+    assert tokenized(written(tmp_path / f"a.jsonl.{suffix}", data), tok) == expected_ids([*TEXTS, "last"])
 
 
 def test_zstd_with_a_window_of_2_gib(tok, tmp_path):
