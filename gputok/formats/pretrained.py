@@ -120,8 +120,7 @@ class _Reader:
         if wants_fix and _MODEL_CONFIG in self.files:
             spec = mistral.with_fixed_regex(spec, self.model_config)
         # A model's unknown token has no role unless the config or the class gives it one.
-        has_config = CONFIG in self.files or _MODEL_CONFIG in self.files
-        roles = {role: token for role, token in spec.roles if role != "unk_token" or not has_config}
+        roles = {role: token for role, token in spec.roles if role != "unk_token"}
         return Loaded(spec, loaded.settings, roles)
 
     def read_model(self, name: str) -> Loaded:

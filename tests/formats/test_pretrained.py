@@ -32,6 +32,14 @@ def test_transformers_saves_over_our_folder(tmp_path):
     assert (ours.eos_token, ours.chat_template) == ("</s>", theirs.chat_template)
 
 
+def test_a_folder_with_no_config_names_no_unknown_token(tmp_path):
+    (tmp_path / "tokenizer.json").write_bytes(trained.source("words"))
+    ours, theirs = Tokenizer.from_pretrained(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    assert ours.unk_token is theirs.unk_token is None
+    assert ours.encode("the zzzq") == theirs.encode("the zzzq")
+    assert Tokenizer.from_file(tmp_path / "tokenizer.json").unk_token == "[UNK]"
+
+
 def test_a_tokenizer_json_outranks_our_model(tmp_path):
     trained.load("spm bpe").save_pretrained(tmp_path)
     (tmp_path / "tokenizer.json").write_bytes(trained.source("gpt2"))
