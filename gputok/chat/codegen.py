@@ -147,17 +147,27 @@ def _break_when_idle(loop: nodes.For) -> None:
 
     Once the flag keeps a pass from doing anything, nothing can change it, so the loop may end.
     """
-    if loop.else_ or loop.test or len(loop.body) != 1 or not isinstance(branch := loop.body[0], nodes.If):
+    if loop.else_ or loop.test or not loop.body or not isinstance(branch := loop.body[-1], nodes.If):
         return
-    flag = branch.test.node if isinstance(branch.test, nodes.Not) else branch.test
+    before, test = loop.body[:-1], branch.test
+    while isinstance(test, nodes.And) and branch.body:
+        test = test.left
+    flag = test.node if isinstance(test, nodes.Not) else test
     if not isinstance(flag, nodes.Getattr) or not isinstance(flag.node, nodes.Name):
         return
-    if not isinstance(loop.target, nodes.Name) or flag.node.name in ("loop", loop.target.name):
+    # Only names of the pass's own may be set before the test, and with no call, which could do anything.
+    calls = [call for node in before for call in node.find_all((nodes.Call, nodes.Filter))]
+    if not all(isinstance(call, nodes.Filter) and call.name == "length" for call in calls):
+        return
+    targets = [loop.target, *(node.target if isinstance(node, nodes.Assign) else None for node in before)]
+    if flag.node.name == "loop" or not all(
+        isinstance(target, nodes.Name) and target.name != flag.node.name for target in targets
+    ):
         return
     if not branch.body:
         branch.body = [nodes.Break()]
     elif not branch.elif_ and not branch.else_:
-        branch.else_ = [nodes.Break()]
+        branch.else_ = [nodes.If(nodes.Not(test), [nodes.Break()], [], [])]
 
 
 class Generator(CodeGenerator):
@@ -200,6 +210,13 @@ class Generator(CodeGenerator):
         self._bodies[id(node.body)] = node
         super().visit_For(node, frame)
         self.writeline(f"steps.append((len(out), pass{len(self._open_loops)}))")
+
+    def pop_assign_tracking(self, frame: Frame) -> None:
+        """Jinja notes what a loop sets, for functions that ask for the context. Templates have none."""
+        if frame.loop_frame:
+            self._assign_stack.pop()
+        else:
+            super().pop_assign_tracking(frame)
 
     def visit_NSRef(self, node: nodes.NSRef, frame: Frame) -> None:
         if node.attr.startswith("_"):

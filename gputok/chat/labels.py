@@ -26,7 +26,7 @@ _NFC = specs.UnicodeForm(compatible=False, composed=True)
 class _Lengths(NamedTuple):
     """By id."""
 
-    chars: np.ndarray  # How many characters start in the token.
+    chars: torch.Tensor  # How many characters start in the token.
     starts_inside: np.ndarray  # Whether its first byte is not a character's first.
 
 
@@ -63,8 +63,8 @@ def _by_lengths(
     encoded = encode_rows(tok, rows, options)
     ids, edges = encoded.ids.numpy(), encoded.offsets.numpy()
     counted = np.zeros(len(ids) + 1, np.int64)  # The characters before each token.
-    lengths.chars.take(ids, out=counted[1:], mode="clip")
-    counted.cumsum(out=counted)
+    chars = lengths.chars.index_select(0, encoded.ids.long())
+    torch.cumsum(chars, 0, dtype=torch.int64, out=torch.from_numpy(counted[1:]))
     row_starts, normalizes = counted[edges], _NFC in tok._state[0].spec.normalizers
     is_exact = [
         size == len(row.text) and (not normalizes or _is_nfc(row.text))
@@ -86,10 +86,10 @@ def _by_lengths(
 def _is_nfc(text: str) -> bool:
     if len(text) >= _FEWEST_CHARS and not text.isascii():
         # Only characters from U+0300 on can change, each with the one before it, so the rest are left out.
-        codes = np.frombuffer(text.encode("utf-16-le", "surrogatepass"), np.uint16)
+        codes = np.frombuffer(text.encode("utf-16", "surrogatepass"), np.uint16)
         is_kept = codes >= 0x300
         is_kept[:-1] |= is_kept[1:]
-        text = codes[is_kept].tobytes().decode("utf-16-le", "surrogatepass")
+        text = codes[is_kept].tobytes().decode("utf-16", "surrogatepass")
     return unicodedata.is_normalized("NFC", text)
 
 
@@ -148,4 +148,5 @@ def _measured(tok: Encodes) -> _Lengths | None:
         spellings[token.id] = token.content.encode()
     is_inside = (np.frombuffer(b"".join(spellings) + b" ", np.uint8) & 0xC0) == 0x80
     edges = ends_of(list(map(len, spellings)))
-    return _Lengths(np.diff(np.append(0, np.cumsum(~is_inside))[edges]), is_inside[edges[:-1]])
+    chars = np.diff(np.append(0, np.cumsum(~is_inside))[edges]).astype(np.int32)
+    return _Lengths(torch.from_numpy(chars), is_inside[edges[:-1]])

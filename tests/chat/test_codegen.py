@@ -27,6 +27,17 @@ SAME = [
     "{{ n['a'] }}{{ n }}{% set n = d %}{{ n.a }}",
     "{% set n = namespace(on=true) %}{% for x in xs %}{% if n.on %}{{ x }}"
     "{% set n.on = x == 'p' %}{% endif %}{% endfor %}",
+    *(
+        "{% set n = namespace(on=true, at=0) %}{% for x in xs %}" + before + "{% if n.on and x != 'p' %}"
+        "{% set n.on = false %}{{ k }}{{ x }}{% endif %}{% endfor %}{{ n.at }}"
+        for before in (
+            "{% set k = xs | length - loop.index %}",
+            "{% set n.at = loop.index %}",
+            "{% set n = namespace(on=x != 'q') %}",
+            "{{ x }}",
+        )
+    ),
+    "{% for x in xs %}{% set y = x %}{% block b scoped %}{{ y }}{% endblock %}{% endfor %}",
     "{% macro f(a, b=2) %}{{ a }}{{ b }}{{ s }}{% endmacro %}{{ f() }}{{ f(1) }}{{ f(1, 3) }}{{ f(b=4) }}",
     "{% macro f() %}{{ varargs }}{{ kwargs }}{{ caller(1) }}{% endmacro %}{% call(x) f(1, k=2) %}"
     "{{ x }}{% endcall %}",
