@@ -25,6 +25,7 @@ from gputok.chat.messages import (
     as_messages,
     as_variables,
     leading_system,
+    own_variables,
 )
 from gputok.chat.omissions import check_written, unseen_messages
 from gputok.chat.rendering import Chat, prepare, render
@@ -63,7 +64,8 @@ class Continuation:
     @classmethod
     def start(cls, tok: Encodes, given: object, keywords: Mapping[str, Any]) -> tuple[Self, list[int]]:
         """Also returns the ids of these first messages, with the generation prompt."""
-        variables = dict(keywords)
+        given, own = own_variables(given)
+        variables = {**keywords, **own}
         template, errors = variables.pop("chat_template", None), variables.pop("errors", "strict")
         guard_type = pop_guard(variables)
         if refused := variables.keys() & {*CALL_OPTIONS, "continue_final_message", "tokenize"}:

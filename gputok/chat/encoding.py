@@ -50,6 +50,8 @@ def _check(options: Mapping[str, Any], variables: Mapping[str, Any], known: Mapp
         raise InvalidValueError("Pass add_generation_prompt or continue_final_message, not both.")
     if variables.get("return_assistant_tokens_mask"):
         raise InvalidTypeError('For return_assistant_tokens_mask, pass return_labels="assistant".')
+    if variables.get("tokenizer_kwargs"):
+        raise InvalidTypeError("Pass what is in tokenizer_kwargs as keywords of this call.")
     if options.get("is_split_into_words") or "messages" in variables:
         raise InvalidTypeError("A chat call takes neither is_split_into_words nor messages.")
 

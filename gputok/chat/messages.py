@@ -1,6 +1,7 @@
 """Checks conversations, and gives their messages the form in which transformers passes them to a template."""
 
 import inspect
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -78,6 +79,13 @@ def own_variables(conversation: object) -> tuple[object, dict[str, object]]:
     if not isinstance(keywords, Mapping | None):
         raise InvalidTypeError("The chat_template_kwargs of conversation {row} must be a dict.", row=0)
     variables = {**(keywords or {}), **{name: conversation.get(name) for name in _OWN_VARIABLES}}
+    if isinstance(tools := variables["tools"], str):  # Arrow has no type for schemas, so datasets hold JSON.
+        try:
+            variables["tools"] = json.loads(tools or "null")
+        except (ValueError, RecursionError) as error:
+            raise InvalidValueError(
+                f"The tools of conversation {{row}} are not JSON: {error}", row=0
+            ) from None
     return conversation.get("messages"), {name: v for name, v in variables.items() if v is not None}
 
 
@@ -95,7 +103,8 @@ def as_messages(given: object, strings: list[str]) -> list[Message]:
             role, content = message.get("role"), message.get("content")
             if type(role) is str and type(content) is str:  # Nearly all messages, in a third of the time.
                 strings += role, content
-                copies.append({**message, "role": (role + " ")[:-1]})
+                copies.append(copy := message.copy())
+                copy["role"] = (role + " ")[:-1]
                 continue
         if type(copy := plain(message, note)) is not dict:
             raise _not_messages(given)

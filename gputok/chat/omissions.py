@@ -11,6 +11,7 @@ from gputok.errors import InvalidValueError
 
 _TAIL = 24  # The characters at a text's end by which it is recognised. Templates often drop its beginning.
 _SAID = "content", "tool_calls", *REASONING_FIELDS
+_ABOUT = "role", "name", "tool_call_id", "weight", "id"  # Fields that only describe a message.
 _NOT_SAID = "type", "id"  # Keys whose values steer a template, and are often not written.
 
 
@@ -21,7 +22,9 @@ def unseen_messages(layout: ChatLayout, messages: Sequence[Message], habits: Hab
     for index, message in enumerate(messages):
         content = message.get("content", "")
         tail = (content if type(content) is str else text_of(content))[-_TAIL:].strip()
-        if spans := regions.get(index):
+        if not tail and _other_fields(message):
+            is_seen = False
+        elif spans := regions.get(index):
             start, end = spans[0][0], spans[-1][1]
             is_seen = text.rfind(tail, start, end) >= 0 if tail else _is_blank(content)
             if is_seen and "tool_calls" in message:
@@ -38,6 +41,13 @@ def unseen_messages(layout: ChatLayout, messages: Sequence[Message], habits: Hab
         if not is_seen:
             unseen.append(index)
     return unseen
+
+
+def _other_fields(message: Message) -> list[str]:
+    """Where a message has its text, if it has none of the usual fields, as ShareGPT's have `value`."""
+    if message.keys() & _SAID:
+        return []
+    return [name for name, value in message.items() if name not in _ABOUT and _marked(value, "x") != value]
 
 
 def _is_blank(content: object) -> bool:
@@ -70,7 +80,7 @@ def check_written(
     char, marked = renderer.guard.mark_chars[0], list(messages)
     for index in unseen:
         message = marked[index] = dict(messages[index])
-        for name in message.keys() & _SAID:
+        for name in message.keys() & _SAID or _other_fields(message):
             if name == "tool_calls" and isinstance(calls := message[name], list | tuple):
                 message[name] = [_marked(call, f"{char}{index}{char}{k};") for k, call in enumerate(calls)]
             else:
@@ -86,6 +96,9 @@ def check_written(
         for number in range(len(calls) if isinstance(calls, list | tuple) else 0):
             if (str(index), str(number)) not in shown_calls:
                 raise _left_out(f"tool call {number} of message {index - first}", "may not support tools")
+        if index not in shown and (fields := _other_fields(message)):
+            names = renderer.guard.reveal(", ".join(map(repr, fields)))
+            raise _left_out(f"message {index - first}", f"reads no {names:.60}: use 'role' and 'content'")
         # A message with no text, such as an image, is there if anything was written for it.
         has_text = bool(text_of(message.get("content")))
         if index not in shown and (has_text or not _has_effect(layout, messages, index, habits)):

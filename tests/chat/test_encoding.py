@@ -169,6 +169,9 @@ def test_messages_and_named_templates_as_transformers_takes_them(message, option
         (TOOLED, {"role": "human", "content": "a"}, "message 1 of conversation 1.*'human'"),
         (TOOLED, {"role": "User", "content": [{"type": "image"}]}, "message 1 of conversation 1"),
         (TOOLED, {"role": "developer", "content": "a"}, "message 1 of conversation 1"),
+        (TOOLED, {"from": "human", "value": "a"}, "message 1 of conversation 1.*'from', 'value'"),
+        (TOOLED, {"role": "user", "text": "a"}, "message 1 of conversation 1.*'text'"),
+        (TOOLED, {"role": "assistant", "content": None, "function_call": {"name": "f"}}, "'function_call'"),
         (trained.CHAT_TEMPLATE, CALLING, "tool call 0 of message 1 of conversation 1"),
         (
             TOOLED.replace("in m.tool_calls", "in (m.tool_calls or [])[:1]"),
@@ -189,6 +192,12 @@ def test_an_image_is_not_left_out_because_its_address_is():
     template = "{% for m in messages %}{% for part in m.content %}<{{ part.type }}>{% endfor %}{% endfor %}"
     messages = chat([{"type": "image", "url": "cat.png"}])
     assert tagged().apply_chat_template(messages, chat_template=template, tokenize=False) == "<image>"
+
+
+def test_a_template_may_read_other_fields():
+    template = "{% for m in messages %}{{ m.value }};{% endfor %}"
+    messages = [{"from": "human", "value": "a"}, {"role": "tool", "tool_call_id": "7", "content": None}]
+    assert tagged().apply_chat_template(messages, chat_template=template, tokenize=False) == "a;;"
 
 
 def test_what_the_template_only_rewrites_is_no_error():
@@ -244,6 +253,20 @@ def test_each_conversation_has_its_own_tools_and_keywords():
         "Yb",
     ]
     assert rows.labels is None and len(tok.encode_chats([])) == 0
+
+
+def test_tools_may_be_json_as_in_a_dataset():
+    tok = trained.load("gpt2", chat_template="{{ tools[0].name if tools }}{{ messages[0].content }}")
+    records = [{"messages": chat("a"), "tools": tools} for tools in ('[{"name": "X"}]', "", "null")]
+    assert tok.batch_decode(tok.encode_chats(records)) == ["Xa", "a", "a"]
+    assert tok.decode(tok.conversation(records[0]).ids) == "Xa"
+    with pytest.raises(GputokError, match="tools of conversation 1 are not JSON"):
+        tok.encode_chats([records[0], {"messages": chat("a"), "tools": "[{"}])
+
+
+def test_tokenizer_kwargs_are_not_ignored():
+    with pytest.raises(GputokError, match="tokenizer_kwargs"):
+        tagged().apply_chat_template(CHATS, chat_template=TOOLED, tokenizer_kwargs={"padding_side": "left"})
 
 
 def test_conversations_that_fail_can_be_reported_and_left_empty():
