@@ -7,7 +7,7 @@ from array import array
 import torch
 
 from gputok.backends.program import Launcher
-from gputok.runtime.signature import FAULTS, METER_WORDS, flatten
+from gputok.runtime.signature import FAULTS, METER_WORDS, flatten, named_tensors
 
 _random = random.Random(0)
 
@@ -24,6 +24,9 @@ class CheckedLauncher(Launcher):
         return buffer
 
     def launch(self, kernel, items, *arguments):
+        for argument in arguments:
+            for name, tensor in named_tensors(argument, kernel.name):
+                assert tensor.is_contiguous(), f"{name} is a view with gaps"
         meter = torch.zeros(METER_WORDS, dtype=torch.int64)
         words = [0, items, 0, 0, meter.data_ptr()]
         signature = flatten(arguments, words, checked=True)

@@ -87,7 +87,8 @@ def _slot_table(slots: tuple[Slot, ...], device: torch.device) -> torch.Tensor:
 
 def layout_of(tokens: Tokens, frame: Frame) -> Layout:
     slots = _slot_table(frame.slots, tokens.ids.device)
-    return Layout(tokens.ids, tokens.starts, tokens.ends, slots, len(frame.slots), tokens.rows, *frame[1:])
+    ids, starts, ends = tokens.ids.contiguous(), tokens.starts.contiguous(), tokens.ends.contiguous()
+    return Layout(ids, starts, ends, slots, len(frame.slots), tokens.rows, *frame[1:])
 
 
 def new_matrix(empty: Callable[[Any, torch.dtype], torch.Tensor], rows: int, padding: Padding) -> Matrix:

@@ -7,6 +7,7 @@ chunks of every unfinished text, and accepts those before the first that proves 
 
 from collections.abc import Callable
 from itertools import pairwise
+from operator import length_hint
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ from gputok.structures.char_table import CharTable
 from gputok.structures.tensors import ends_of
 
 _BATCH = 1 << 21  # Characters whose offsets exist at once, unless a single text has more.
+_SECTION = 1 << 16
 _FIRST_PLAN = 16  # Chunks. Later plans follow how many were accepted, so that few are wasted.
 # A text's record: its codes and its tokens; its latest chunk; what tries at the next have shown, which
 # is that it must have fewer tokens, or stop by some place; and how many chunks to plan.
@@ -65,7 +67,6 @@ def chunk_texts(
         if isinstance(given, Text)
         else as_list(given)
     )
-    locating = plan._replace(request=plan.request._replace(offsets=True), frame=Frame())
     spans: list[list[tuple[int, int]]] = []
 
     def count(chunks: list[str]) -> torch.Tensor:
@@ -73,13 +74,45 @@ def chunk_texts(
 
     for batch in batched(texts, _BATCH):
         with renumbering(first := len(spans)):
-            tokens = encoder.ragged(batch, None, locating, None).to("cpu")
-        rows = np.flatnonzero(np.diff(tokens.offsets.numpy()) > limits.budget).tolist()
+            tokens, is_divided = _locate(encoder, batch, plan, max(_SECTION, 16 * limits.budget))
+        rows = np.flatnonzero(is_divided | (np.diff(tokens.offsets.numpy()) > limits.budget)).tolist()
         spans += [[(0, len(text))] if text else [] for text in batch]
         with renumbering([first + row for row in rows]):
             for row, found in zip(rows, _cut(batch, rows, tokens, count, limits) if rows else ()):
                 spans[first + row] = found
     return spans if as_spans else [[text[start:end] for start, end in row] for text, row in zip(texts, spans)]
+
+
+def _locate(encoder: Encoder, texts: list[str], plan: Plan, size: int) -> tuple[Ragged, np.ndarray]:
+    """The texts' tokens with their offsets, and which texts were tokenized in sections of `size`.
+
+    That keeps memory small even where a text has no exact cuts. The few tokens that it changes do no
+    harm, since every chunk is counted afterwards.
+    """
+    sizes = np.fromiter(map(length_hint, texts), np.int64, len(texts))
+    counts, sections = (sizes.clip(1) + size - 1) // size, texts
+    if counts.max() > 1:
+        sections = []
+        for text, count in zip(texts, counts.tolist()):
+            is_long = count > 1 and isinstance(text, str)
+            sections += [text[k * size : (k + 1) * size] for k in range(count)] if is_long else [text] * count
+    firsts, locating = (
+        ends_of(counts),
+        plan._replace(request=plan.request._replace(offsets=True), frame=Frame()),
+    )
+    try:
+        with renumbering(lambda section: int(firsts.searchsorted(section, "right")) - 1):
+            tokens = encoder.ragged(sections, None, locating, None).to("cpu")
+    except InvalidValueError as error:  # For a lone surrogate, this gives its position in the whole text.
+        with renumbering(error.row or 0):
+            repaired(texts[error.row or 0 :][:1], plan.request.replace_errors)
+        raise
+    bounds, offsets = tokens.offsets.numpy(), tokens.columns[OFFSETS].numpy()
+    for row in np.flatnonzero(counts > 1).tolist():
+        for k in range(1, counts[row]):
+            offsets[bounds[firsts[row] + k] : bounds[firsts[row] + k + 1]] += k * size
+    tokens.offsets = torch.from_numpy(bounds[firsts])
+    return tokens, counts > 1
 
 
 def _cut(

@@ -4,6 +4,7 @@ import statistics
 import pytest
 
 from gputok import GputokError, Text
+from gputok.collate import chunking
 from tests import trained
 from tests.helpers import on
 from tests.texts import TRICKY, odd_texts, sentences
@@ -97,3 +98,18 @@ def test_errors(texts, options, message):
 def test_a_long_run_of_line_ends_that_have_no_tokens():
     text = "word " * 40 + "\r" * 300_000 + " word" * 100
     assert "".join(trained.load("bert").chunk(text, 64)[0]) == text
+
+
+@pytest.mark.parametrize("family", ["gpt2", "spm unigram"])
+def test_a_text_with_no_exact_cuts_is_located_in_sections(family, monkeypatch):
+    monkeypatch.setattr(chunking, "_SECTION", 1)
+    tok, texts, longest = trained.load(family), ["short", "你好，世界。今天天气" * 900, " " * 2000], []
+    encode = tok._encoder.ragged
+    monkeypatch.setattr(
+        tok._encoder, "ragged", lambda rows, *rest: longest.append(max(map(len, rows))) or encode(rows, *rest)
+    )
+    chunked = tok.chunk(texts, 40)
+    assert longest[0] == 16 * 40 and ["".join(chunks) for chunks in chunked] == texts
+    assert tok.count([*itertools.chain(*chunked)]).max() <= 40 and tok.count(chunked[1]).median() > 25
+    with pytest.raises(ValueError, match="Row 1 has a lone surrogate at position 5000"):
+        tok.chunk(["", "a" * 5000 + "\ud800"], 40)
