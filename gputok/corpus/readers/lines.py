@@ -79,7 +79,7 @@ def _blocks_of_lines(part: Part, size: int) -> Iterator[tuple[bytearray, int, in
                 yield block, start, bytes_read() - part.start
                 start += cut
             if at == stop and rest:  # The line goes on in the next part.
-                stop += _length_of_line(stream, size)
+                stop += _length_of_line(stream, max(size, len(rest)))
         if rest:
             yield rest, start, part.size
 
