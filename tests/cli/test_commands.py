@@ -115,7 +115,12 @@ def test_verify_names_the_tokenizers_that_reads_version_2(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [(b"", "no text"), (gzip.compress(b"", mtime=0)[:10] + b"\xff" * 9, "a.txt.gz")]
+    ("content", "message"),
+    [
+        (gzip.compress(b"", mtime=0), "no text"),
+        (b"", "a.txt.gz .* empty"),
+        (gzip.compress(b"", mtime=0)[:10] + b"\xff" * 9, "a.txt.gz"),
+    ],
 )
 def test_verify_does_not_pass_what_it_cannot_read(content, message, tmp_path):
     (tmp_path / "a.txt.gz").write_bytes(content)

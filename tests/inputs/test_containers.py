@@ -180,7 +180,7 @@ def test_fuzzed_offsets_stay_in_bounds(backend, seed):
         with pytest.raises(ValueError, match="offsets"):
             tok(text)
         with pytest.raises(ValueError, match="offsets"):
-            tok(text, padding="max_length", max_length=8).raise_for_status()
+            tok(text, padding="max_length", max_length=8, return_status=True).raise_for_status()
 
 
 def test_text_checks_its_tensors():

@@ -44,9 +44,9 @@ int cuGetProcAddress_v2(char *name, void **found, int version, long flags, int *
 """
 SCRIPT = """
 from gputok.backends.cuda import driver
-context = driver.Context(0, driver.bindings())
+context = driver.DriverContext(0, driver.bindings())
 function = context.load(b"ptx", "kernel")
-first, second = driver.Call(function, 3, 128, [5, -6]), driver.Call(function, 4, 32, [7, 1 << 40])
+first, second = driver.KernelCall(function, 3, 128, [5, -6]), driver.KernelCall(function, 4, 32, [7, 1 << 40])
 context.launch([first], 9)
 graph = context.new_graph([first, second])
 second.words[1] = int(function)
