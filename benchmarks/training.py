@@ -98,13 +98,11 @@ def _train_once(name: str, path: str, size: str) -> dict[str, Any]:
 
 
 def _train_superwords(data: str, size: str, superwords_from: str) -> dict[str, Any]:
-    import gputok
     from benchmarks.data import corpus, megabytes
+    from gputok import train  # This imports torch, which must not count as training.
 
     unseen, texts = corpus(Path(data), "english")
-    tok, figures = _measured(
-        lambda: gputok.train(texts, int(size), superwords_from=int(superwords_from) or None)
-    )
+    tok, figures = _measured(lambda: train(texts, int(size), superwords_from=int(superwords_from) or None))
     tokens = len(tok.encode_batch(unseen).ids)
     return {
         "text, MB": megabytes(texts),
