@@ -38,7 +38,7 @@ def actors():
     found, namespace = [], os.readlink("/proc/self/ns/net")
     for process in Path("/proc").glob("[0-9]*"):
         try:
-            if (process / "cmdline").read_bytes().startswith(b"ray::_Worker") and os.readlink(
+            if (process / "cmdline").read_bytes().startswith(b"ray::_Actor") and os.readlink(
                 process / "ns/net"
             ) == namespace:
                 found.append(int(process.name))
