@@ -30,11 +30,6 @@ class Chunk(NamedTuple):
     closes: bool = True
     first_char: int = 0  # Where it starts in its row, if offsets are wanted.
 
-    def own_rows(self) -> HostRows:
-        if (self.first, self.stop) == (0, self.rows.size):
-            return self.rows
-        return self.rows.with_entries(self.rows.entries()[self.first : self.stop].copy())
-
     def position(self) -> int:
         """The weight of the rows before it."""
         return int(self.rows.entries()[self.first - 1, WEIGHT]) if self.first else 0

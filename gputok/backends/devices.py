@@ -22,7 +22,7 @@ from gputok.compile.schedule import Mode
 from gputok.errors import DeviceError, InvalidValueError
 from gputok.structures.tensors import CPU
 
-passes_check, cuda_kernels = checks.passes, builds_for
+cuda_kernels = builds_for
 _CPU_DECODING = CpuDecodeDriver()
 
 
